@@ -26,6 +26,7 @@ class Options:
     `observer` is shown the module and a `PassReport` after each pass.
     `on_remark` is told why fusion left two neighbours apart.
     `optimised` says that the module has been through the device's passes, so none is to run again.
+    `drafts` lets a small program for the CPU start on code that is quicker to compile and slower to run.
     """
 
     donate: tuple[int, ...] = ()
@@ -40,6 +41,7 @@ class Options:
     observer: Observer | None = None
     on_remark: Listener | None = None
     optimised: bool = False
+    drafts: bool = False
 
     @staticmethod
     def of(
@@ -60,6 +62,11 @@ class Options:
             dump_to=None if dump_to is None else Path(dump_to),
             **switches,
         )
+
+
+def is_off(variable: str) -> bool:
+    """Whether an environment variable turns off something that is on by default."""
+    return os.environ.get(variable, "").lower() in ("off", "0", "false", "no")
 
 
 class OptionError(ValueError):

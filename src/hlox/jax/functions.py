@@ -16,6 +16,7 @@ from hlox.formats import jaxlib_bridge
 from hlox.hlo import DeviceError, Module
 from hlox.jax import PLATFORM, exchange, lowering
 from hlox.jax.programs import Program
+from hlox.options import Options
 from hlox.runtime.executable import Executable
 from hlox.runtime.values import aligned_copy
 
@@ -140,7 +141,7 @@ class _Compiled:
         code, constants = jaxlib_bridge.code_and_constants(lowered)
         # On a GPU, XLA may still be reading a donated array, and does not say when it has finished.
         self._reuses = device == "cpu"
-        self.program = program = Program(code, device, reuse=self._reuses, **options)
+        self.program = program = Program(code, device, Options.of(**options), reuse=self._reuses)
         shapes = [parameter.shape for parameter in program.module.entry.parameters]
         first = len(shapes) - len(avals)
         self._shapes = shapes[first:]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +18,7 @@ from hlox.jax.lowering import bind_callbacks
 from hlox.jax.partitioning import has_shard_map, partition
 from hlox.jax.tilings import WHOLE
 from hlox.ops.builder import Builder
+from hlox.options import Options
 from hlox.runtime.executable import Executable
 
 TOKEN_ARRAY = np.zeros(0, np.bool_)
@@ -33,7 +34,7 @@ class Program:
     """
 
     def __init__(
-        self, code: bytes, device: str, count: int = 1, *, reuse: bool = True, **options: Any
+        self, code: bytes, device: str, options: Options, count: int = 1, *, reuse: bool = True
     ) -> None:
         self.module = module = read_stablehlo(code, "the JAX program")
         self._callbacks = bind_callbacks(module)
@@ -46,14 +47,12 @@ class Program:
         self.result_tilings = [WHOLE] * len(root.shape.elements)
         if count > 1 or has_shard_map(module):
             self.parameter_tilings, self.result_tilings = partition(module, count)
-        donate = self.donated if reuse else ()
-        self._compile = functools.partial(
-            compiler.compile, module, device, 1, count, donate=donate, **options
-        )
+        self._device, self._count = device, count
+        self._options = dataclasses.replace(options, donate=tuple(sorted(self.donated)) if reuse else ())
 
     @cached_property
     def executable(self) -> Executable:
-        return self._compile()
+        return compiler.compile_with(self.module, self._device, self._options, 1, self._count)
 
     def flat_function(self) -> Callable[..., tuple[Any, ...]]:
         """Takes every device's arguments in a row, and gives their results so. Tokens are arrays."""

@@ -90,10 +90,10 @@ def _host_target(processor: str) -> Target:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, level: int = 2) -> Any:
     kind = _llvm().Target.from_triple(target.triple)
     relocation = "default" if target.is_gpu else "pic"
-    return kind.create_target_machine(target.processor, target.features, 2, relocation, "default")
+    return kind.create_target_machine(target.processor, target.features, level, relocation, "default")
 
 
 @functools.cache
@@ -109,16 +109,23 @@ def _passes() -> Any:
 
 
 @contextmanager
-def _optimise(text: str, target: Target) -> Iterator[Any]:
-    """The module after the few passes that the emitter leaves work for, in a context of its own."""
+def _parse(text: str, target: Target) -> Iterator[Any]:
+    """The verified module, in a context of its own."""
     llvm = _llvm()
     with process_lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _machine(target)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
         module.verify()
+        yield module
+
+
+@contextmanager
+def _optimise(text: str, target: Target) -> Iterator[Any]:
+    """The module after the few passes that the emitter leaves work for."""
+    llvm = _llvm()
+    with _parse(text, target) as module:
         with (
             llvm.create_pipeline_tuning_options(speed_level=1) as tuning,
-            llvm.create_pass_builder(machine, tuning) as builder,
+            llvm.create_pass_builder(_machine(target), tuning) as builder,
         ):
             _passes().run(module, builder)
         yield module
@@ -137,10 +144,13 @@ def assembly(text: str, target: Target) -> str:
     return repaired(listing) if target.is_gpu else listing
 
 
-def compile_object(text: str, target: Target) -> bytes:
-    """The module as position-independent object code, which holds no address and so can be cached."""
-    with _optimise(text, target) as module:
-        return bytes(_machine(target).emit_object(module))
+def compile_object(text: str, target: Target, *, draft: bool = False) -> bytes:
+    """The module as position-independent object code, which holds no address and so can be cached.
+
+    A `draft` is not optimised. It compiles in about a third of the time, and runs up to five times slower.
+    """
+    with (_parse if draft else _optimise)(text, target) as module:
+        return bytes((_machine(target, level=0) if draft else _machine(target)).emit_object(module))
 
 
 class Library:

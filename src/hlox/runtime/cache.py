@@ -28,6 +28,7 @@ import numpy as np
 from hlox.hlo.integers import ceil_div
 from hlox.kernel import jit
 from hlox.kernel.target import Target
+from hlox.options import is_off
 
 MOST_CONSTANT_BYTES = 32 << 20
 """A program with more constants than this has only its code cached."""
@@ -55,10 +56,9 @@ class Cache:
     @staticmethod
     def current() -> Cache | None:
         """The cache that `HLOX_CACHE` names, by default the user's; None if it is off."""
-        setting = os.environ.get("HLOX_CACHE", "")
-        if setting.lower() in ("off", "0", "false", "no"):
+        if is_off("HLOX_CACHE"):
             return None
-        if setting:
+        if setting := os.environ.get("HLOX_CACHE", ""):
             return Cache(Path(os.path.expanduser(setting)))
         base = os.environ.get("XDG_CACHE_HOME", "")
         if not os.path.isabs(base):
@@ -151,9 +151,10 @@ def key(*parts: str | bytes) -> str:
     return digest.hexdigest()
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: Target, *, draft: bool = False) -> bytes:
     """`jit.compile_object`, through the cache."""
-    return _compiled("object code", text, target, lambda: jit.compile_object(text, target))
+    form = "draft" if draft else "object code"
+    return _compiled(form, text, target, lambda: jit.compile_object(text, target, draft=draft))
 
 
 def assembly(text: str, target: Target) -> str:

@@ -5,7 +5,10 @@ The compiler proper is imported only when it is needed, which a program found in
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from hlox.backends.cpu.binary import Binary
+from hlox.backends.cpu.drafts import DraftExecutable, suits_a_draft
 from hlox.backends.cpu.executable import CpuExecutable
 from hlox.concurrency import importing
 from hlox.hlo import Module, machine
@@ -22,20 +25,30 @@ def compile_module(module: Module, options: Options, device: str) -> Executable:
     target = jit.host_target()
     store = cache.Cache.current()
     key = store and program_key(module, options, f"{target.triple} {target.processor} {target.features}")
+
+    def keep(binary: Binary) -> None:
+        if store and key and binary.is_self_contained:
+            store.store(key, binary.sections())
+
+    def loaded(binary: Binary, plan: Callable[[], Program]) -> Executable:
+        if binary.is_draft:
+            return DraftExecutable(module, binary, plan, options, keep)
+        return CpuExecutable(module, binary, plan, options)
+
     if store and key and (sections := store.load(key)):
         binary = Binary.from_sections(sections)
         # The entry may come from a machine with more memory. The refusal needs a real compile.
         if sum(allocation.nbytes for allocation in binary.allocations) <= machine.host_memory():
-            return CpuExecutable(module, binary, lambda: _program(module.clone(), options), options)
+            return loaded(binary, lambda: _program(module.clone(), options))
 
     with importing():
         from hlox.backends.cpu.assemble import assemble
 
     program = _program(module, options)
-    binary = assemble(program, target, will_be_cached=bool(key))
-    if store and key and binary.is_self_contained:
-        store.store(key, binary.sections())
-    return CpuExecutable(module, binary, lambda: program, options)
+    draft = options.drafts and suits_a_draft(program)
+    binary = assemble(program, target, draft=draft, will_be_cached=bool(key))
+    keep(binary)
+    return loaded(binary, lambda: program)
 
 
 def describe(module: Module, options: Options, stage: str) -> str:

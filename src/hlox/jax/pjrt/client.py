@@ -14,6 +14,7 @@ from hlox.jax import PLATFORM
 from hlox.jax.pjrt import api
 from hlox.jax.pjrt.native import Library
 from hlox.jax.pjrt.records import Arena, words_at
+from hlox.options import Options, is_off
 from hlox.runtime.values import aligned_copy
 
 MEMORY_KIND = "device"
@@ -90,6 +91,7 @@ class Client:
         self.backend = os.environ.get("HLOX_DEVICE") or "cpu"
         if self.backend not in DEVICES:
             raise DeviceError(f"HLOX_DEVICE is {self.backend!r}; choose from {', '.join(DEVICES)}")
+        self.options = Options(drafts=not is_off("HLOX_DRAFTS"))
         self._arena = arena = Arena()
         self.devices = [Device(arena, library, self.backend, n) for n in range(_device_count(self.backend))]
         self._layouts: dict[int, int] = {}

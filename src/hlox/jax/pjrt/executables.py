@@ -30,7 +30,7 @@ class LoadedExecutable:
         if len(partitions[0]) > 1:
             raise HloError(None, "JAX asked for several replicas, where hlox expects partitions")
         devices = [client.devices[number] for (number,) in partitions]
-        self._program = program = Program(code, client.backend, len(devices))
+        self._program = program = Program(code, client.backend, client.options, len(devices))
         self._arena = arena = Arena()
         parameters, results = program.executable.parameter_shapes, program.executable.result_shape.elements
         self._run: Callable[..., tuple[object, ...]] = program.flat_function()
