@@ -108,7 +108,10 @@ def suits_insertion(rows: Rows) -> bool:
 
 
 def sort_by_insertion(rows: Rows) -> Routine:
-    """Gives each lane a row, and keeps the best elements so far in order in registers."""
+    """Gives each lane a row, and keeps the best elements so far in order in registers.
+
+    It goes backwards, so a new element wins a tie, also with the worst of all keys that a slot starts with.
+    """
     lanes, kept = rows.target.lanes(S32), rows.kept
     split = Split.into(rows.count, tasks_for(rows.count * rows.length * 4), lanes)
     frame = rows.frame(split.parts)
@@ -116,26 +119,24 @@ def sort_by_insertion(rows: Rows) -> Routine:
     order = Strip.local(k, "order", S32, kept * lanes)
 
     def insert(slots: Sequence[Element], row: Index, at: Index) -> list[Element]:
-        """The slots, which hold keys and then a position, with one more among them."""
+        """The slots, which hold keys and then a position, with one more among them and the last gone."""
         new = (*(signed(k, key) for key in rows.ordinals(frame, row, at)), k.value_of(at, S32))
         merged, displaced = [], new
         for slot in slots:
-            before = _precedes(k, new[:-1], slot[:-1])
-            merged.append(elements.select(k, before, displaced, slot))
-            displaced = elements.select(k, before, slot, new)
-        return [*merged, displaced]
+            stays = _precedes(k, slot[:-1], new[:-1])
+            merged.append(elements.select(k, stays, slot, displaced))
+            displaced = elements.select(k, stays, new, slot)
+        return merged
 
     with k.loop((count + lanes - 1) // lanes, "group") as group:
         start = first + group * lanes
         # The last group steps back rather than leave lanes idle, but writes only its own rows.
         base = k.smaller(start, rows.count - lanes) if rows.count % lanes else start
         with k.vector(lanes) as lane:
-            slots: list[Element] = []
-            for at in range(kept):
-                slots = insert(slots, base + lane, as_index(at))
-            best = Cell(k, "best", tuple(slots))
-            with k.loop(rows.length, start=kept) as later:
-                best.set(tuple(insert(best.get(), base + lane, later)[:kept]))
+            worst = [signed(k, k.const(U64 if bits > 32 else U32, -1)) for bits in rows.key_bits]
+            best = Cell(k, "best", ((*worst, k.const(S32, 0)),) * kept)
+            with k.loop(rows.length) as step:
+                best.set(tuple(insert(best.get(), base + lane, rows.length - 1 - step)))
             for rank, slot in enumerate(best.get()):
                 order.set(rank * lanes + lane, slot[-1])
         with k.loop(lanes, "row", start=start - base) as row:
