@@ -178,8 +178,8 @@ class Builder:
         return value if value.dtype is dtype else self.pure("bitcast", dtype, (value,))
 
     def permute(self, lanes: Sequence[int], *values: Expr) -> Expr:
-        """Lane i of the result is lane `lanes[i]` of one value, or of two laid end to end."""
-        if values[0].op == "const" and values[0] is values[-1]:
+        """Lane i of the result is lane `lanes[i]` of the values laid end to end."""
+        if values[0].op == "const" and all(value is values[0] for value in values):
             return values[0]
         return self.pure("permute", values[0].dtype, values, tuple(lanes))
 

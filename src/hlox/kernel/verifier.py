@@ -74,7 +74,7 @@ def _is_well_typed(expr: Expr) -> bool:
         case "narrow":
             return types == [F32] and dtype.bits == expr.data.bits
         case "permute":
-            return types in ([dtype], [dtype, dtype])
+            return set(types) == {dtype}
         case "atomic":
             return types == [dtype] * (2 if expr.data[1] == "compare-exchange" else 1)
         case "ballot":

@@ -70,6 +70,10 @@ def _radices(length: int) -> list[int]:
     return sorted(radices, key=lambda radix: (radix == 2, radix % 2))
 
 
+def _is_looped(radix: int) -> bool:
+    return radix % 2 == 1 and radix > _LARGEST_UNROLLED
+
+
 def _generate(computation: Computation, fft: Instruction, target: Target, options: Options) -> Routine:
     rows, length = math.prod(fft.shape.dims[:-1]), fft.attrs["fft_length"][0]
     tasks = max(1, min(rows * length * length.bit_length() // _TASK_WORK, _MAX_TASKS))
@@ -143,9 +147,10 @@ class _Row:
     ) -> Iterator[tuple[IndexLike, Complex]]:
         maths, sign = self._arithmetic, self._sign
         values = [self._data.get(at + j * (self._size // radix)) for j in range(radix)]
-        is_large = radix % 2 and radix > _LARGEST_UNROLLED
         for j, value in (
-            maths.transform_in_a_loop(values, sign) if is_large else enumerate(maths.transform(values, sign))
+            maths.transform_in_a_loop(values, sign)
+            if _is_looped(radix)
+            else enumerate(maths.transform(values, sign))
         ):
             yield j, value if root is None or j == 0 else maths.multiply(value, root(j - 1))
 
@@ -156,7 +161,7 @@ class _Row:
         with self._vectors(count) as (start, lane, width):
             at = start + lane
             results = self._butterfly(radix, at, (lambda j: roots(at + j * count)) if count > 1 else None)
-            if radix % 2 or width == 1:
+            if _is_looped(radix) or width == 1:
                 for j, value in results:
                     self._spare.put(at * radix + j, value)
             else:
@@ -214,7 +219,13 @@ class _Row:
 
 
 def _interleaved(k: Builder, vectors: list[Any], width: int) -> list[Any]:
-    """Rearranges a power of two of vectors to run through their first lanes, their second, and so on."""
+    """Rearranges vectors to run through their first lanes, their second, and so on."""
+    if len(vectors) % 2:
+        order = [number * width + lane for lane in range(width) for number in range(len(vectors))]
+        return [
+            elements.map_parts(lambda *parts, at=at: k.permute(order[at : at + width], *parts), *vectors)
+            for at in range(0, len(order), width)
+        ]
     half = len(vectors) // 2
     orders = [[start + lane // 2 + lane % 2 * width for lane in range(width)] for start in (0, width // 2)]
     for _ in range(half.bit_length()):
