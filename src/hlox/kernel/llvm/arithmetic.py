@@ -246,7 +246,14 @@ def _narrow(code: Code, expr: Expr, a: Value) -> Value:
 def _permute(code: Code, expr: Expr, *values: Value) -> Value:
     if code.lanes == 1:
         return values[int(expr.data[0])]
-    return code.shuffle([code.splat(value, code.lanes) for value in values], expr.data)
+    sources = [code.splat(value, code.lanes) for value in values]
+    if code.is_x86 and expr.dtype.is_float:
+        # LLVM searches a network of shuffles for a shorter one, in time exponential in its depth.
+        sources = [
+            code.intrinsic("arithmetic.fence", source) if argument.op == "permute" else source
+            for argument, source in zip(expr.args, sources)
+        ]
+    return code.shuffle(sources, expr.data)
 
 
 @_rule("lane")
