@@ -93,7 +93,7 @@ def names() -> list[str]:
 
 def get(name: str, **options: Any) -> Pass:
     """The pass called `name`. Raises `ValueError` for a name or an option that does not exist."""
-    known = option_names(name)
+    known = option_names(name) if options else []
     for option in options:
         if option not in known:
             takes = f"its options are {', '.join(known)}" if known else "it takes none"
