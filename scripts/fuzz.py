@@ -3,6 +3,7 @@
 python scripts/fuzz.py --device cpu --count 20000 --jobs 8
 
 With `--device passes` it runs passes by name in a random order, and interprets the module before and after.
+With `--device drafts` it compares the bits that a draft gives on the CPU with those of the final code.
 With `--formulas` each program is many short, exact formulas on edge values.
 """
 
@@ -31,9 +32,9 @@ SECONDS_FOR_ONE = 120
 
 def comparison(seed: int, device: str) -> tuple[Callable[[fuzz.Case, str], str | None], str]:
     """The function that checks a case, and its second argument."""
-    return (
-        (fuzz.mismatch_after, fuzz.shuffled_passes(seed)) if device == "passes" else (fuzz.mismatch, device)
-    )
+    if device == "passes":
+        return fuzz.mismatch_after, fuzz.shuffled_passes(seed)
+    return (fuzz.mismatch_of_draft, "cpu") if device == "drafts" else (fuzz.mismatch, device)
 
 
 def generate(seed: int, options: argparse.Namespace) -> fuzz.Case:

@@ -26,7 +26,7 @@ class Options:
     `observer` is shown the module and a `PassReport` after each pass.
     `on_remark` is told why fusion left two neighbours apart.
     `optimised` says that the module has been through the device's passes, so none is to run again.
-    `drafts` lets a small program for the CPU start on code that is quicker to compile and slower to run.
+    `draft` asks the CPU for code that is quicker to compile and slower to run, if the program is small.
     """
 
     donate: tuple[int, ...] = ()
@@ -41,7 +41,7 @@ class Options:
     observer: Observer | None = None
     on_remark: Listener | None = None
     optimised: bool = False
-    drafts: bool = False
+    draft: bool = False
 
     @staticmethod
     def of(

@@ -43,6 +43,12 @@ def test_the_cpu_agrees_with_the_interpreter(seed):
     assert fuzz.mismatch(fuzz.generate(seed), "cpu") is None
 
 
+@pytest.mark.parametrize("seed", range(4000, 4030))
+def test_a_draft_gives_the_bits_of_the_final_code(seed):
+    case = fuzz.generate(seed) if seed % 5 else fuzz.generate_formulas(seed)
+    assert fuzz.mismatch_of_draft(case, "cpu") is None
+
+
 @pytest.mark.parametrize("seed", range(1000, 1060))
 def test_the_simulated_gpu_agrees_with_the_interpreter(seed):
     assert fuzz.mismatch(fuzz.generate(seed, largest=30_000), "cuda-sim") is None

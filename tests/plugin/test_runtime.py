@@ -242,6 +242,24 @@ def test_a_bad_setting_is_explained(monkeypatch, name, value):
         pytest.importorskip("jaxlib.xla_client").make_c_api_client("hlox")
 
 
+@pytest.mark.parametrize(("setting", "compiles"), [("", [True, False]), ("off", [False])])
+def test_a_small_program_starts_as_a_draft_unless_told_not_to(setting, compiles):
+    status, output, errors = run_script(
+        """
+        import jax, numpy as np
+        from hlox.backends.cpu import assemble, drafts
+
+        seen, plain, drafts._PATIENCE_SECONDS = [], assemble.assemble, 1e-12
+        assemble.assemble = lambda *given, **how: seen.append(how["draft"]) or plain(*given, **how)
+        step, x = jax.jit(lambda x: x + 1, donate_argnums=0), jax.device_put(np.zeros(2))
+        print(step(step(step(x))), seen)
+        """,
+        HLOX_DEVICE="cpu",
+        HLOX_DRAFTS=setting,
+    )
+    assert (status, output) == (0, f"[3. 3.] {compiles}\n"), errors
+
+
 def test_private_names_stay_in_one_module():
     sources = Path(hlox.__file__).parent.rglob("*.py")
     users = [path.name for path in sources if any(name in path.read_text() for name in ("jax._", "jaxlib._"))]

@@ -33,7 +33,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def forbid(patch, owner, name):
-    patch.setattr(owner, name, lambda *_: pytest.fail(f"{name} ran"))
+    patch.setattr(owner, name, lambda *_, **__: pytest.fail(f"{name} ran"))
 
 
 def test_a_hit_runs_no_pass_and_can_still_show_its_schedule(cache, monkeypatch):

@@ -67,9 +67,8 @@ class Guarded:
         self._driver = write_driver(self._program, target)
         if any(isinstance(thunk, PythonThunk) for thunk in self._driver.host_thunks):
             raise NotNative
-        self._code = jit.load(
-            jit.compile_object(self._driver.text, target), ["run"], native.library().symbols
-        )
+        code = jit.compile_object(self._driver.text, target, draft=self._options.draft)
+        self._code = jit.load(code, ["run"], native.library().symbols)
 
     def run(
         self, arguments: list, *, guard_after: bool, seconds: int = 60
@@ -180,7 +179,7 @@ def fault_in(module: Module, seed: int, seconds: int = 60) -> signal.Signals | N
     """
     rng, parameters = np.random.default_rng(seed), module.entry.parameters
     donate = tuple(range(len(parameters))) if rng.random() < 0.3 else ()
-    guarded = Guarded(with_false_claims(module), donate=donate)
+    guarded = Guarded(with_false_claims(module), donate=donate, draft=seed % 4 == 0)
     return guarded.fault([hostile_value(parameter.shape, rng) for parameter in parameters], seconds)
 
 

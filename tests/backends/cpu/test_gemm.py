@@ -123,7 +123,7 @@ def test_a_subroutine_is_compiled_once_for_all_programs(monkeypatch):
     monkeypatch.setenv("HLOX_CACHE", "off")
     compile_object, texts = jit.compile_object, []
     monkeypatch.setattr(
-        jit, "compile_object", lambda *given: texts.append(given[0]) or compile_object(*given)
+        jit, "compile_object", lambda *given, **how: texts.append(given[0]) or compile_object(*given, **how)
     )
     for rows in (240, 264):
         texts.clear()

@@ -100,3 +100,10 @@ def test_topk_of_data_that_defeats_the_threshold(count):
     clustered = np.where(steps % 32 == 3, steps, -steps)
     rows = np.stack([steps, -steps, 0 * steps, clustered, np.random.default_rng(0).permutation(steps)])
     check_compiled(topk_text("f32", rows.shape, count), rows)
+
+
+@pytest.mark.parametrize("dtype", ["s32", "s64"])
+def test_topk_of_short_rows_keeps_the_worst_keys_in_order(dtype):
+    lowest = np.iinfo(np.int32 if dtype == "s32" else np.int64).min
+    rows = np.where(np.random.default_rng(0).random((40, 6)) < 0.7, lowest, 1).astype(f"int{dtype[1:]}")
+    check_compiled(topk_text(dtype, rows.shape, 4), rows)

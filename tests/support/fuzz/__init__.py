@@ -18,7 +18,15 @@ from support.fuzz import (  # noqa: F401
     updates,
     wrappers,
 )
-from support.fuzz.check import Case, generate, mismatch, mismatch_after, shuffled_passes
+from support.fuzz.check import Case, generate, mismatch, mismatch_after, mismatch_of_draft, shuffled_passes
 from support.fuzz.formulas import generate_formulas
 
-__all__ = ["Case", "generate", "generate_formulas", "mismatch", "mismatch_after", "shuffled_passes"]
+__all__ = [
+    "Case",
+    "generate",
+    "generate_formulas",
+    "mismatch",
+    "mismatch_after",
+    "mismatch_of_draft",
+    "shuffled_passes",
+]

@@ -2,11 +2,14 @@
 
 import dataclasses
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import hlox
+from hlox.compiler import compile_with
 from hlox.hlo import Layout, Module
+from hlox.options import Options
 from hlox.passes.dead_code import remove_dead_code
 from support.fuzz.program import TYPES, Program
 
@@ -65,6 +68,25 @@ def mismatch(case, device):
         for number, (after, before) in enumerate(zip(arguments, case.arguments)):
             if number not in case.options["donate"] and np.asarray(after).tobytes() != before.tobytes():
                 return f"argument {number} was changed"
+    return None
+
+
+def mismatch_of_draft(case, device):
+    """Says where a draft's bits are not those of the final code, but for a NaN's. Any program gets a draft."""
+    module, options = hlox.parse(case.text), Options.of(**case.options)
+    with mock.patch("hlox.backends.cpu.suits_a_draft", return_value=True):
+        draft = compile_with(module, device, dataclasses.replace(options, draft=True))
+    assert draft.final is None
+    results, wanted = (
+        executable(*[argument.copy() for argument in case.arguments])
+        for executable in (draft, compile_with(module, device, options))
+    )
+    for number, pair in enumerate(zip(results, wanted, strict=True)):
+        got, want = (
+            np.where(x == x, x, np.array(np.nan).astype(x.dtype)) if (x != x).any() else x for x in pair
+        )
+        if got.tobytes() != want.tobytes():
+            return f"result {number} {_difference(*pair, 0) or 'has another zero or NaN'}"
     return None
 
 

@@ -5,6 +5,7 @@ The compiler proper is imported only when it is needed, which a program found in
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 from hlox.backends.cpu.binary import Binary
@@ -22,33 +23,52 @@ from hlox.runtime.thunks import Thunk
 
 
 def compile_module(module: Module, options: Options, device: str) -> Executable:
-    target = jit.host_target()
-    store = cache.Cache.current()
-    key = store and program_key(module, options, f"{target.triple} {target.processor} {target.features}")
+    build = _Build(module, options)
+    return build.from_cache() or build.afresh()
 
-    def keep(binary: Binary) -> None:
-        if store and key and binary.is_self_contained:
-            store.store(key, binary.sections())
 
-    def loaded(binary: Binary, plan: Callable[[], Program]) -> Executable:
-        if binary.is_draft:
-            return DraftExecutable(module, binary, plan, options, keep)
-        return CpuExecutable(module, binary, plan, options)
+class _Build:
+    """Makes one program's executable, and later the one that replaces a draft, in the cache too."""
 
-    if store and key and (sections := store.load(key)):
-        binary = Binary.from_sections(sections)
+    def __init__(self, module: Module, options: Options) -> None:
+        self._module, self._options = module, options
+        self._target = target = jit.host_target()
+        self._store = cache.Cache.current()
+        processor = f"{target.triple} {target.processor} {target.features}"
+        self._key = self._store and program_key(module, options, processor)
+
+    def from_cache(self) -> Executable | None:
+        if not (self._store and self._key and (sections := self._store.load(self._key))):
+            return None
+        binary, memory = Binary.from_sections(sections), machine.host_memory()
         # The entry may come from a machine with more memory. The refusal needs a real compile.
-        if sum(allocation.nbytes for allocation in binary.allocations) <= machine.host_memory():
-            return loaded(binary, lambda: _program(module.clone(), options))
+        if sum(allocation.nbytes for allocation in binary.allocations) > memory:
+            return None
+        return self._loaded(binary, lambda: plan_module(self._module.clone(), self._options, memory))
 
-    with importing():
-        from hlox.backends.cpu.assemble import assemble
+    def afresh(self) -> Executable:
+        with importing():
+            from hlox.backends.cpu import pipeline
 
-    program = _program(module, options)
-    draft = options.drafts and suits_a_draft(program)
-    binary = assemble(program, target, draft=draft, will_be_cached=bool(key))
-    keep(binary)
-    return loaded(binary, lambda: program)
+        pipeline.optimise(self._module, self._target, self._options)
+        return self._generate(self._module, draft=self._options.draft and suits_a_draft(self._module))
+
+    def _generate(self, optimised: Module, *, draft: bool = False) -> Executable:
+        with importing():
+            from hlox.backends.cpu import pipeline
+            from hlox.backends.cpu.assemble import assemble
+
+        options = dataclasses.replace(self._options, draft=draft)
+        program = pipeline.plan(optimised, self._target, options, machine.host_memory())
+        binary = assemble(program, self._target, draft=draft, will_be_cached=bool(self._key))
+        if self._store and self._key and binary.is_self_contained:
+            self._store.store(self._key, binary.sections())
+        return self._loaded(binary, lambda: program)
+
+    def _loaded(self, binary: Binary, plan: Callable[[], Program]) -> Executable:
+        if binary.is_draft:
+            return DraftExecutable(self._module, binary, plan, self._options, self._generate)
+        return CpuExecutable(self._module, binary, plan, self._options)
 
 
 def describe(module: Module, options: Options, stage: str) -> str:
@@ -72,7 +92,3 @@ def plan_module(module: Module, options: Options, memory_limit: int | None = Non
     target = jit.host_target()
     pipeline.optimise(module, target, options)
     return pipeline.plan(module, target, options, memory_limit)
-
-
-def _program(module: Module, options: Options) -> Program:
-    return plan_module(module, options, machine.host_memory())

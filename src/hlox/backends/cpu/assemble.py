@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from hlox.backends.cpu.binary import Binary, object_files
+import functools
+
+from hlox.backends.cpu.binary import Binary
 from hlox.backends.cpu.driver import write_driver
+from hlox.kernel import jit
 from hlox.kernel.target import Target
+from hlox.runtime import cache
 from hlox.runtime.program import Program
 
 
@@ -13,10 +17,14 @@ def assemble(
 ) -> Binary:
     """Compiles a program. `will_be_cached` says that the caller stores a binary that is self-contained."""
     driver = write_driver(program, target, apart=True)
-    sources = [driver.text, *driver.subroutines]
     results = [result.allocation.index for result in program.results]
-    binary = Binary([], program.allocations, results, driver.addresses, driver.host_thunks)
-    is_kept = will_be_cached and binary.is_self_contained
-    binary.code = object_files(sources, target, draft=draft, is_kept=is_kept)
-    binary.sources = sources if draft else []
+    binary = Binary([], program.allocations, results, driver.addresses, driver.host_thunks, draft)
+    compile_text = jit.compile_object if will_be_cached and binary.is_self_contained else cache.object_code
+    binary.code = [compile_text(driver.text, target, draft=draft)]
+    binary.code += [_subroutine(text, target, draft) for text in driver.subroutines]
     return binary
+
+
+@functools.lru_cache(maxsize=256)
+def _subroutine(text: str, target: Target, draft: bool) -> bytes:
+    return cache.object_code(text, target, draft=draft)

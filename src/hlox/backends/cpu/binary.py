@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,9 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hlox.backends.cpu.thunks import Address
-from hlox.kernel import jit
-from hlox.kernel.target import Target
-from hlox.runtime import cache
+from hlox.runtime.cache import MOST_CONSTANT_BYTES
 from hlox.runtime.thunks import Allocation, Space, Thunk
 from hlox.runtime.values import aligned_copy
 
@@ -21,7 +18,7 @@ from hlox.runtime.values import aligned_copy
 class Binary:
     """`code` has the object files to link, and `results` the index of each result's allocation.
 
-    `Tables` describes `addresses` and `host_thunks`. A draft has the LLVM text of each file in `sources`.
+    `Tables` describes `addresses` and `host_thunks`.
     """
 
     code: list[bytes]
@@ -29,45 +26,27 @@ class Binary:
     results: list[int]
     addresses: list[Address] = field(default_factory=list)
     host_thunks: list[Thunk] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)
-
-    @property
-    def is_draft(self) -> bool:
-        return bool(self.sources)
+    is_draft: bool = False
 
     @property
     def is_self_contained(self) -> bool:
         """Whether it is worth caching whole: not tied to this process, and not mostly constants."""
         constants = sum(a.nbytes for a in self.allocations if a.space is Space.CONSTANT)
-        return not self.addresses and not self.host_thunks and constants <= cache.MOST_CONSTANT_BYTES
+        return not self.addresses and not self.host_thunks and constants <= MOST_CONSTANT_BYTES
 
     def sections(self) -> list[bytes]:
         literals = [allocation.literal for allocation in self.allocations if allocation.literal is not None]
         allocations = [(a.space.value, a.nbytes, a.number) for a in self.allocations]
-        header = json.dumps([allocations, self.results, len(self.code), self.sources])
+        header = json.dumps([allocations, self.results, len(self.code), self.is_draft])
         return [header.encode(), *self.code, *(literal.tobytes() for literal in literals)]
 
     @staticmethod
     def from_sections(sections: Sequence[bytes]) -> Binary:
         header, *rest = sections
-        records, results, files, sources = json.loads(header)
+        records, results, files, is_draft = json.loads(header)
         code, literals = rest[:files], iter(rest[files:])
         allocations = [Allocation(i, Space(space), *numbers) for i, (space, *numbers) in enumerate(records)]
         for allocation in allocations:
             if allocation.space is Space.CONSTANT:
                 allocation.literal = aligned_copy(np.frombuffer(next(literals), np.uint8))
-        return Binary(code, allocations, results, sources=sources)
-
-
-def object_files(
-    sources: Sequence[str], target: Target, *, draft: bool = False, is_kept: bool = False
-) -> list[bytes]:
-    """Compiles a program's module, and then its subroutines'. `is_kept` spares the first a cache entry."""
-    own, *subroutines = sources
-    compile_text = jit.compile_object if is_kept else cache.object_code
-    return [compile_text(own, target, draft=draft), *(_subroutine(s, target, draft) for s in subroutines)]
-
-
-@functools.lru_cache(maxsize=256)
-def _subroutine(text: str, target: Target, draft: bool) -> bytes:
-    return cache.object_code(text, target, draft=draft)
+        return Binary(code, allocations, results, is_draft=is_draft)

@@ -1,31 +1,43 @@
-"""Drafts: small programs that start on unoptimised machine code, and get LLVM's best once they prove busy.
+"""Drafts: small programs that start on code which is quick to compile, and get the best once they are busy.
 
 Op-by-op JAX compiles hundreds of programs and runs most for microseconds, so optimising them costs more
-than it saves. A draft is made from the same LLVM text as the final code, which leaves LLVM no freedom
-in rounding. So both give the same results, but for the sign and payload of a NaN.
+than it saves. A draft must do the same arithmetic in the same order as the final code. LLVM is given no
+freedom in rounding, so the two then differ at most in the sign and payload of a NaN.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
 
 from hlox.analysis import cost
-from hlox.backends.cpu import native
-from hlox.backends.cpu.binary import Binary, object_files
+from hlox.backends.cpu.binary import Binary
 from hlox.backends.cpu.executable import CpuExecutable
 from hlox.concurrency import process_lock
 from hlox.hlo import Module
-from hlox.kernel import jit
+from hlox.ops.custom_calls import routine_of
 from hlox.options import Options
-from hlox.runtime.context import DeviceContext
+from hlox.runtime.executable import Executable
 from hlox.runtime.program import Program
-from hlox.runtime.thunks import KernelThunk, WhileThunk
 
-_MOST_KERNELS = 4
-"""Keeps the pause for the final code short, and leaves alone the functions that were jitted for speed."""
+_PLAIN = frozenset(
+    {
+        "bitcast",
+        "constant",
+        "copy",
+        "fft",
+        "fusion",
+        "get-tuple-element",
+        "parameter",
+        "reshape",
+        "triangular-solve",
+        "tuple",
+    }
+)
+"""Beside LAPACK, what a draft may hold. These do not loop, and compiling them later finds nothing changed."""
+_MOST_FUSIONS = 4
+"""Keeps the pause for the final code short, and leaves alone most functions that were jitted for speed."""
 _MOST_WORK = 1 << 26
 """In bytes moved. One run of a larger draft would lose about what its compile had saved."""
 _FLOPS_PER_BYTE = 8
@@ -33,20 +45,20 @@ _PATIENCE_SECONDS = 0.01
 """How long a draft runs in all before it is replaced, which takes about as long again."""
 
 
-def suits_a_draft(program: Program) -> bool:
-    """Whether the program is small, and a run of it is sure to be brief."""
-    thunks = list(program.thunks.walk())
-    if program.module.replicas * program.module.partitions > 1:
-        return False
-    if any(isinstance(thunk, WhileThunk) for thunk in thunks):
-        return False
-    kernels = [thunk.instruction for thunk in thunks if isinstance(thunk, KernelThunk) and thunk.instruction]
-    work = (cost.bytes_moved(kernel) + cost.flops(kernel) // _FLOPS_PER_BYTE for kernel in kernels)
-    return len(kernels) <= _MOST_KERNELS and sum(work) <= _MOST_WORK
+def suits_a_draft(module: Module) -> bool:
+    """Whether an optimised module is small, and a run of its kernels is sure to be brief."""
+    instructions = module.entry.instructions
+    fusions = [instruction for instruction in instructions if instruction.opcode == "fusion"]
+    return (
+        module.replicas == module.partitions == 1
+        and len(fusions) <= _MOST_FUSIONS
+        and all(instruction.opcode in _PLAIN or routine_of(instruction) for instruction in instructions)
+        and sum(cost.bytes_moved(f) + cost.flops(f) // _FLOPS_PER_BYTE for f in fusions) <= _MOST_WORK
+    )
 
 
 class DraftExecutable(CpuExecutable):
-    """Times its calls until it has replaced its code. It then hands the final binary to `keep`."""
+    """Times its calls, and before long hands them to `final`, which `finish` makes of the optimised module."""
 
     def __init__(
         self,
@@ -54,41 +66,26 @@ class DraftExecutable(CpuExecutable):
         binary: Binary,
         plan: Callable[[], Program],
         options: Options,
-        keep: Callable[[Binary], None],
+        finish: Callable[[Module], Executable],
     ) -> None:
         super().__init__(module, binary, plan, options)
-        self._keep = keep
+        self.final: Executable | None = None
+        self._finish = finish
         self._seconds_left = _PATIENCE_SECONDS
-        self._target = jit.host_target()
-        self._untimed_call, self._call = self._call, self._timed_call
 
-    @property
-    def is_final(self) -> bool:
-        return not self._binary.is_draft
+    def __call__(self, *arguments: Any) -> Any:
+        if self._seconds_left <= 0 and (final := self.final or self._try_to_finish()):
+            return final(*arguments)
+        began = time.perf_counter()
+        results = super().__call__(*arguments)
+        self._seconds_left -= time.perf_counter() - began
+        return results
 
-    def finish(self) -> None:
-        """Replaces the draft's code. That stays loaded, since another thread may be running it."""
-        with process_lock:
-            if self.is_final:
-                return
-            code = object_files(self._binary.sources, self._target, is_kept=self._binary.is_self_contained)
-            self._final_code = jit.load(code, ["run"], native.library().symbols)
-            self._plans.redirect(self._final_code["run"])
-            self._call = self._untimed_call
-            self._binary = dataclasses.replace(self._binary, code=code, sources=[])
-        self._keep(self._binary)
-
-    @staticmethod  # A bound method would make a cycle, and keep a dropped program until a collection.
-    def _timed_call(
-        plan: int, arguments: tuple[Any, ...], draft: DraftExecutable, context: DeviceContext, flag: int
-    ) -> Any:
-        # A call never waits for another thread's compile.
-        if draft._seconds_left <= 0 and process_lock.acquire(blocking=False):
+    def _try_to_finish(self) -> Executable | None:
+        """Rather than wait for another thread's compile, a call stays with the draft."""
+        if process_lock.acquire(blocking=False):
             try:
-                draft.finish()
+                self.final = self.final or self._finish(self.module.clone())
             finally:
                 process_lock.release()
-        began = time.perf_counter()
-        results = draft._untimed_call(plan, arguments, draft, context, flag)
-        draft._seconds_left -= time.perf_counter() - began
-        return results
+        return self.final

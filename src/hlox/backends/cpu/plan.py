@@ -29,7 +29,6 @@ class CallPlans:
         addresses: Sequence[int],
     ) -> None:
         self._kept: list[HostArray] = []
-        self._plans: list[HostArray] = []
         arguments = len(donated)
         arenas = [allocation for allocation in allocations if allocation.space is Space.ARENA]
         outputs = [*results, *(arena.index for arena in arenas)]
@@ -53,15 +52,7 @@ class CallPlans:
         record = self._keep(np.array([replica, partition, device], np.uint32))
         table = [*self._bases, record, *self._addresses]
         results = -1 if bare else self._results
-        words = [self._run, self._words(table), len(table), *self._specs, results, self._donates]
-        self._plans.append(np.array(words, np.int64))
-        return int(self._plans[-1].ctypes.data)
-
-    def redirect(self, run: int) -> None:
-        """Makes every plan call other code for the same program."""
-        self._run = run
-        for plan in self._plans:
-            plan[0] = run
+        return self._words([self._run, self._words(table), len(table), *self._specs, results, self._donates])
 
     def _words(self, words: list[int]) -> int:
         return self._keep(np.array(words, np.int64))

@@ -91,7 +91,7 @@ class Client:
         self.backend = os.environ.get("HLOX_DEVICE") or "cpu"
         if self.backend not in DEVICES:
             raise DeviceError(f"HLOX_DEVICE is {self.backend!r}; choose from {', '.join(DEVICES)}")
-        self.options = Options(drafts=not is_off("HLOX_DRAFTS"))
+        self.options = Options(draft=not is_off("HLOX_DRAFTS"))
         self._arena = arena = Arena()
         self.devices = [Device(arena, library, self.backend, n) for n in range(_device_count(self.backend))]
         self._layouts: dict[int, int] = {}

@@ -34,6 +34,8 @@ _MAX_ROW_BYTES = 256 << 10
 _LARGEST_UNROLLED = 5
 _TASK_WORK = 1 << 15
 _MAX_TASKS = 32
+_LARGEST_SCALAR_DRAFT = 1 << 18
+"""A draft of up to this many elements does without vectors, which nearly halves its compile."""
 
 
 def find_fft(fft: Instruction) -> Hero | None:
@@ -80,8 +82,12 @@ def _generate(computation: Computation, fft: Instruction, target: Target, option
     chunk = ceil_div(rows, tasks)
     frame = Frame(computation, target, options, ceil_div(rows, chunk))
     k = frame.k
+    lanes = (
+        1 if options.draft and fft.shape.size <= _LARGEST_SCALAR_DRAFT else target.lanes(fft.shape.dtype.real)
+    )
+    arithmetic = Butterflies(k, fused=not options.strict)
     with k.loop(k.smaller(k.task * chunk + chunk, rows), "row", start=k.task * chunk) as row:
-        _Row(frame, fft, unflatten(row, fft.shape.dims[:-1]), Butterflies(k, fused=not options.strict)).emit()
+        _Row(frame, fft, unflatten(row, fft.shape.dims[:-1]), arithmetic, lanes).emit()
     return Routine([[frame.call("fft")]])
 
 
@@ -112,13 +118,14 @@ class _Planes:
 class _Row:
     """Emits the transform of one row. `_data` holds it between passes, and `_spare` is free."""
 
-    def __init__(self, frame: Frame, fft: Instruction, row: Sequence[Index], arithmetic: Butterflies) -> None:
+    def __init__(
+        self, frame: Frame, fft: Instruction, row: Sequence[Index], arithmetic: Butterflies, lanes: int
+    ) -> None:
         self._frame, self._k, self._fft, self._row, self._arithmetic = frame, frame.k, fft, row, arithmetic
         self._kind, (self._length,) = fft.attrs["fft_type"], fft.attrs["fft_length"]
         self._size = self._length // 2 if self._kind in ("RFFT", "IRFFT") else self._length
         self._sign = 1 if self._kind in ("IFFT", "IRFFT") else -1
-        self._dtype = fft.shape.dtype.real
-        self._lanes = self._k.target.lanes(self._dtype)
+        self._dtype, self._lanes = fft.shape.dtype.real, lanes
         self._data, self._spare = (_Planes(self._k, fft, self._size + 1) for _ in range(2))
 
     def emit(self) -> None:
