@@ -17,8 +17,17 @@ from hlox.runtime import cache
 
 _WATCHING_THE_PASSES = ("HLOX_DUMP_TO", "HLOX_VERIFY_PASSES")
 _NO_EFFECT_ON_CODE = frozenset(
-    {"HLOX_CACHE", "HLOX_DEVICE", "HLOX_DEVICE_COUNT", "HLOX_THREADS", "HLOX_TIMEOUT", "HLOX_TRACEBACK"}
+    {
+        "HLOX_CACHE",
+        "HLOX_DEVICE",
+        "HLOX_DEVICE_COUNT",
+        "HLOX_DRAFTS",
+        "HLOX_THREADS",
+        "HLOX_TIMEOUT",
+        "HLOX_TRACEBACK",
+    }
 )
+"""Or none that the options and the processor do not already show."""
 
 
 def program_key(module: Module, options: Options, processor: str) -> str | None:
