@@ -6,6 +6,7 @@ import ast
 import gc
 import itertools
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,7 @@ from llvmlite.binding import ffi
 import hlox
 from hlox.concurrency import built_once, cached_property, process_lock
 from hlox.hlo.collector import collector_paused
+from hlox.interrupts import uninterrupted
 from hlox.kernel import jit
 from hlox.runtime.cache import Cache, key
 from support.collectives import faulty
@@ -75,7 +77,7 @@ def unlocked_imports(node, *, in_function=False):
         return
     if in_function and isinstance(node, ast.Import | ast.ImportFrom):
         name = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
-        if name.startswith("hlox") and name != "hlox.concurrency":
+        if name.startswith("hlox"):
             yield name
     for child in ast.iter_child_nodes(node):
         yield from unlocked_imports(child, in_function=in_function or isinstance(node, ast.FunctionDef))
@@ -92,8 +94,7 @@ def test_one_thread_may_start_jaxs_backends_as_another_first_uses_hlox():
     code = """
         import sys, threading, jax, hlox.jax
         from hlox.concurrency import importing
-        jax.config.update("jax_platforms", "hlox")
-        starting = threading.Thread(target=hlox.jax.initialize)
+        starting = threading.Thread(target=hlox.jax.register)
         with importing():
             starting.start()
             starting.join(0.2)
@@ -240,3 +241,54 @@ def test_an_interrupt_at_any_moment_of_a_store_comes_through_and_spoils_no_entry
     cache, name = Cache(tmp_path), key("entry")
     for _ in interrupted_everywhere(lambda: cache.store(name, [b"code"])):
         assert cache.load(name) in (None, [b"code"])
+
+
+def test_ctrl_c_at_any_moment_in_llvm_crashes_nothing_and_leaves_no_lock_held():
+    code = """
+    import gc, itertools, sys
+    from hlox.concurrency import importing, process_lock
+    from hlox.kernel import jit
+
+    def work():
+        with importing():
+            jit.load(jit.compile_object("define void @f() { ret void }", jit.host_target()), ["f"])
+
+    def is_over_before(moment):
+        events = itertools.count()
+        sys.setprofile(lambda *_: next(events) == moment and signal.raise_signal(signal.SIGINT))
+        try:
+            work()
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+            caught.append(moment)
+        gc.collect(1)
+        assert not process_lock._is_owned() and signal.getsignal(signal.SIGINT) is handler
+        return next(events) <= moment
+
+    sys.unraisablehook = lambda _: None  # Python drops an interrupt that comes in a finaliser.
+    signal.signal(signal.SIGINT, handler := signal.default_int_handler)
+    work()
+    caught = []
+    print(next(filter(is_over_before, itertools.count())), len(caught))
+    """
+    moments, caught = map(int, in_a_new_process(code))
+    assert moments > 500 and caught > 0.95 * moments
+
+
+def test_a_child_hears_ctrl_c_though_the_main_thread_was_holding_it_back():
+    def handler(*_):
+        heard.append(True)
+
+    def child():
+        signal.raise_signal(signal.SIGINT)
+        return len(heard)
+
+    heard, before = [], signal.signal(signal.SIGINT, handler)
+    try:
+        with uninterrupted(), ThreadPoolExecutor(1) as thread:
+            assert thread.submit(in_a_child, child).result() == 1
+            assert child() == 0
+        assert heard == [True]
+    finally:
+        signal.signal(signal.SIGINT, before)

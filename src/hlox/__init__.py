@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from hlox.concurrency import imported
+
 if TYPE_CHECKING:
     from hlox import analysis, custom_calls, hlo, passes
     from hlox.compiler import compile, device_put
@@ -58,9 +60,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'hlox' has no attribute {name!r}")
-    # Not at the top: it hooks `fork`, and JAX imports this package whether or not hlox is wanted.
-    from hlox.concurrency import imported
-
     if name == "jit" and importlib.util.find_spec("jax") is None:
         # Only a call says that JAX is missing, so that `from hlox import *` and `help(hlox)` work without it.
         return lambda *args, **options: imported(_HOMES[name]).jit(*args, **options)

@@ -15,6 +15,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
+from hlox.interrupts import uninterrupted
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -29,15 +31,21 @@ os.register_at_fork(
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
+def lock_if_free(patience_seconds: float = 0) -> Iterator[bool]:
+    """Holds `process_lock` if no other thread keeps it for longer than this, and says whether it does."""
+    with uninterrupted():
+        is_held = process_lock.acquire(timeout=patience_seconds)
+        try:
+            yield is_held
+        finally:
+            if is_held:
+                process_lock.release()
+
+
+def importing() -> contextlib.AbstractContextManager[object]:
     """For imports inside a function. Threads that enter a package by different modules see it half made."""
     # The holder may be waiting for a module that this very thread is importing, so do not wait for ever.
-    is_held = process_lock.acquire(timeout=_IMPORT_PATIENCE_SECONDS)
-    try:
-        yield
-    finally:
-        if is_held:
-            process_lock.release()
+    return lock_if_free(_IMPORT_PATIENCE_SECONDS)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ def on_hlox():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HLOX_DEVICE_COUNT", str(DEVICE_COUNT))
         jax.config.update("jax_platforms", "hlox,cpu")
-        hlox.jax.initialize()
+        hlox.jax.register()
         jax.extend.backend.clear_backends()
         assert jax.default_backend() == "hlox"
     yield

@@ -66,7 +66,7 @@ def test_buffers_are_freed_when_jax_drops_them():
 
 
 def test_arrays_and_executables_go_with_their_last_user(monkeypatch):
-    watched, compile_module = [], hlox.compiler.compile
+    watched, compile_module = [], hlox.compiler.compile_with
 
     def spy(*arguments, **options):
         executable = compile_module(*arguments, **options)
@@ -81,7 +81,7 @@ def test_arrays_and_executables_go_with_their_last_user(monkeypatch):
         executable.__call__ = call
         return executable
 
-    monkeypatch.setattr(hlox.compiler, "compile", spy)
+    monkeypatch.setattr(hlox.compiler, "compile_with", spy)
     function = jax.jit(lambda x: x * 3)
     view = np.asarray(function(normal(1000)))
     function(normal(1000, seed=1))
@@ -142,7 +142,7 @@ def test_ctrl_c_stops_an_endless_loop():
 def test_ctrl_c_stops_a_compile(monkeypatch):
     function = jax.jit(lambda x: x - 7)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(hlox.compiler, "compile", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        patch.setattr(hlox.compiler, "compile_with", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         function(1)
     assert function(1) == -6
 
@@ -221,7 +221,7 @@ def test_jax_is_unchanged_unless_hlox_is_asked_for():
         """,
         JAX_PLATFORMS="",
     )
-    assert (status, output) == (0, "False ['hlox', 'hlox.jax']\n"), errors
+    assert (status, output) == (0, "False []\n"), errors
     assert "hlox" not in errors
 
 

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.testing import assert_array_equal  # Not lazily, since a fork could catch that import half done.
 
 import hlox
 
@@ -106,7 +107,7 @@ def compile_and_run(seed: int) -> None:
     text = f"""sum {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }}
         ENTRY main {{ x = {shape} parameter(0)  ROOT y = {shape} {op} }}"""
     results = hlox.compile(hlox.parse(text), replicas=replicas).run([(x,)] * replicas)
-    np.testing.assert_array_equal(results, [factor * x] * replicas)
+    assert_array_equal(results, [factor * x] * replicas)
 
 
 def forks_among_busy_threads(count: int) -> int:

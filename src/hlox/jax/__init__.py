@@ -1,9 +1,8 @@
-"""JAX on hlox: the plugin that runs a whole program, and `hlox.jit` for one function.
-
-JAX imports this module as it starts its backends, whether or not hlox is wanted, so it imports nothing.
-"""
+"""JAX on hlox: the plugin that runs a whole program, and `hlox.jit` for one function."""
 
 from __future__ import annotations
+
+from hlox.concurrency import importing
 
 PLATFORM = "hlox"
 """hlox's name in `JAX_PLATFORMS`."""
@@ -11,15 +10,11 @@ PLATFORM = "hlox"
 _is_registered = False
 
 
-def initialize() -> None:
-    """Offers the platform to JAX, if JAX's `jax_platforms` names it. JAX calls this by itself."""
-    import jax
-
+def register() -> None:
+    """Offers the platform to JAX."""
     global _is_registered
-    if _is_registered or PLATFORM not in (jax.config.jax_platforms or "").split(","):
+    if _is_registered:
         return
-    from hlox.concurrency import importing
-
     with importing():
         from hlox.formats import jaxlib_bridge
 

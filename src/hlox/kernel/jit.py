@@ -1,7 +1,7 @@
 """Runs LLVM: from the text of a module to assembly or object code, and from that to callable addresses.
 
 Every function here may be called from any thread. Each call into LLVM is made under `process_lock`, so that
-the child of a fork never finds llvmlite's own lock held.
+the child of a fork never finds llvmlite's own lock held, and `uninterrupted`, since llvmlite can crash otherwise.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hlox.concurrency import built_once, process_lock
+from hlox.concurrency import built_once, lock_if_free, process_lock
 from hlox.hlo.dtypes import F16
+from hlox.interrupts import uninterrupted
 from hlox.kernel.ptx_repairs import repaired
 from hlox.kernel.target import Target
 from hlox.options import OptionError
@@ -112,7 +113,12 @@ def _passes() -> Any:
 def _parse(text: str, target: Target) -> Iterator[Any]:
     """The verified module, in a context of its own."""
     llvm = _llvm()
-    with process_lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with (
+        process_lock,
+        uninterrupted(),
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
         module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
         module.verify()
         yield module
@@ -168,13 +174,10 @@ class Library:
 def _unload(*numbers: int) -> None:
     """Frees these libraries, and earlier ones. If another thread is in LLVM, leaves them to the next call."""
     _unwanted.extend(numbers)
-    if process_lock.acquire(blocking=False):
-        try:
-            while _unwanted:
-                tracker, _its_linker = _loaded.pop(_unwanted.pop())
-                tracker.close()
-        finally:
-            process_lock.release()
+    with lock_if_free() as is_held:
+        while is_held and _unwanted:
+            tracker, _its_linker = _loaded.pop(_unwanted.pop())
+            tracker.close()
 
 
 @functools.lru_cache(maxsize=1)
@@ -197,7 +200,7 @@ def load(
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
-    with process_lock:
+    with process_lock, uninterrupted():
         _unload()
         try:
             number = next(_library_numbers)

@@ -39,9 +39,7 @@ def program_key(module: Module, options: Options, processor: str) -> str | None:
     if is_watched or any(os.environ.get(name) for name in _WATCHING_THE_PASSES):
         return None
     settings = {**dataclasses.asdict(options), "disable_passes": sorted(options.disable_passes)}
-    for name in sorted(os.environ):
-        if name.startswith("HLOX_") and name not in _NO_EFFECT_ON_CODE:
-            settings[name] = os.environ[name]
+    settings |= environment()
     numbers: dict[Any, int] = {}
     lines = [repr((settings, module.replicas, module.partitions, _text(module.attrs.items(), numbers)))]
     for computation in post_order([module.entry], Computation.callees):
@@ -55,6 +53,12 @@ def program_key(module: Module, options: Options, processor: str) -> str | None:
         numbers[computation] = len(numbers)
         lines.append(f"root {numbers[computation.root]}")
     return cache.key("program", processor, "\n".join(lines))
+
+
+def environment() -> dict[str, str]:
+    """The variables that may change what a compile gives."""
+    names = sorted(name for name in os.environ if name.startswith("HLOX_") and name not in _NO_EFFECT_ON_CODE)
+    return {name: os.environ[name] for name in names}
 
 
 def _text(attributes: Any, numbers: dict[Any, int]) -> str:

@@ -56,6 +56,21 @@ def test_only_small_brief_programs_get_a_draft(monkeypatch):
         assert not isinstance(drafted(text), DraftExecutable)
 
 
+def test_long_code_gets_no_draft_whose_frame_would_be_large(monkeypatch):
+    def chain(count, op):
+        lines = [f"x{n + 1} = f64[64] {op}(x{n}, x{n})" for n in range(count)]
+        return "\n".join(["x0 = f64[64] parameter(0)", *lines])
+
+    assert isinstance(drafted(chain(2, "power")), DraftExecutable)
+    few_instructions = drafted(chain(30, "power"))
+    assert not isinstance(few_instructions, DraftExecutable)
+    assert few_instructions(np.ones(64)).tolist() == [1] * 64
+    plan, plans = pipeline.plan, []
+    monkeypatch.setattr(pipeline, "plan", lambda *given: plans.append(given) or plan(*given))
+    assert not isinstance(drafted(chain(2000, "multiply")), DraftExecutable)
+    assert len(plans) == 1
+
+
 def test_the_final_code_is_compiled_by_the_first_call_that_needs_it(impatient, monkeypatch):
     compile_object, seen = jit.compile_object, []
     drafted(NEGATE)
@@ -137,6 +152,33 @@ def test_an_interrupted_replacement_is_tried_again(impatient, monkeypatch):
         draft(X)
     assert draft(X).tolist() == [0, -1, -2, -3]
     assert draft.final is not None
+
+
+def test_a_failed_replacement_fails_no_call_and_is_tried_again_later(impatient, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    draft = drafted(NEGATE, donate=(0,))
+    draft(X.copy())
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="MemoryError") as warned:
+        patch.setattr(pipeline, "plan", fail)
+        assert [draft(X.copy()).tolist() for _ in range(2)] == [[0, -1, -2, -3]] * 2
+    assert len(warned) == 1
+    draft._seconds_left = 0
+    draft(X.copy())
+    assert draft.final is not None
+
+
+def test_code_from_other_passes_does_not_take_a_drafts_place_in_the_cache(impatient, monkeypatch, tmp_path):
+    monkeypatch.setenv("HLOX_CACHE", str(tmp_path))
+    drafted(NEGATE)
+    draft = drafted(NEGATE)
+    with monkeypatch.context() as patch:
+        patch.setenv("HLOX_DISABLE_PASSES", "simplify")
+        for _ in range(2):
+            draft(X)
+    assert draft.final is not None
+    assert isinstance(drafted(NEGATE), DraftExecutable)
 
 
 def test_the_cache_keeps_a_draft_until_the_final_code_takes_its_place(impatient, monkeypatch, tmp_path):

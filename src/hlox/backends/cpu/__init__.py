@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable
 
 from hlox.backends.cpu.binary import Binary
-from hlox.backends.cpu.drafts import DraftExecutable, suits_a_draft
+from hlox.backends.cpu.drafts import MOST_LINES, DraftExecutable, suits_a_draft
 from hlox.backends.cpu.executable import CpuExecutable
 from hlox.concurrency import importing
 from hlox.hlo import Module, machine
@@ -17,7 +17,7 @@ from hlox.kernel import jit
 from hlox.options import Options
 from hlox.runtime import cache
 from hlox.runtime.executable import Executable
-from hlox.runtime.fingerprint import program_key
+from hlox.runtime.fingerprint import environment, program_key
 from hlox.runtime.program import Program
 from hlox.runtime.thunks import Thunk
 
@@ -36,15 +36,21 @@ class _Build:
         self._store = cache.Cache.current()
         processor = f"{target.triple} {target.processor} {target.features}"
         self._key = self._store and program_key(module, options, processor)
+        self._environment = environment()
 
     def from_cache(self) -> Executable | None:
         if not (self._store and self._key and (sections := self._store.load(self._key))):
             return None
-        binary, memory = Binary.from_sections(sections), machine.host_memory()
+        binary = Binary.from_sections(sections)
         # The entry may come from a machine with more memory. The refusal needs a real compile.
-        if sum(allocation.nbytes for allocation in binary.allocations) > memory:
+        if sum(allocation.nbytes for allocation in binary.allocations) > machine.host_memory():
             return None
-        return self._loaded(binary, lambda: plan_module(self._module.clone(), self._options, memory))
+        return self._loaded(binary, self._plan_late)
+
+    def _plan_late(self) -> Program:
+        if environment() != self._environment:
+            self._key = None  # The passes may now give something other than what the key stands for.
+        return plan_module(self._module.clone(), self._options, machine.host_memory())
 
     def afresh(self) -> Executable:
         with importing():
@@ -57,10 +63,14 @@ class _Build:
         with importing():
             from hlox.backends.cpu import pipeline
             from hlox.backends.cpu.assemble import assemble
+            from hlox.backends.cpu.driver import write_driver
 
         options = dataclasses.replace(self._options, draft=draft)
         program = pipeline.plan(optimised, self._target, options, machine.host_memory())
-        binary = assemble(program, self._target, draft=draft, will_be_cached=bool(self._key))
+        driver = write_driver(program, self._target, apart=True)
+        if draft and driver.text.count("\n") > MOST_LINES:
+            return self._generate(optimised)
+        binary = assemble(program, driver, self._target, draft=draft, will_be_cached=bool(self._key))
         if self._store and self._key and binary.is_self_contained:
             self._store.store(self._key, binary.sections())
         return self._loaded(binary, lambda: program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from hlox.backends.cpu.binary import Binary
-from hlox.backends.cpu.driver import write_driver
+from hlox.backends.cpu.driver import Driver
 from hlox.kernel import jit
 from hlox.kernel.target import Target
 from hlox.runtime import cache
@@ -13,10 +13,9 @@ from hlox.runtime.program import Program
 
 
 def assemble(
-    program: Program, target: Target, *, draft: bool = False, will_be_cached: bool = False
+    program: Program, driver: Driver, target: Target, *, draft: bool = False, will_be_cached: bool = False
 ) -> Binary:
-    """Compiles a program. `will_be_cached` says that the caller stores a binary that is self-contained."""
-    driver = write_driver(program, target, apart=True)
+    """Compiles a driver. `will_be_cached` says that the caller stores a binary that is self-contained."""
     results = [result.allocation.index for result in program.results]
     binary = Binary([], program.allocations, results, driver.addresses, driver.host_thunks, draft)
     compile_text = jit.compile_object if will_be_cached and binary.is_self_contained else cache.object_code

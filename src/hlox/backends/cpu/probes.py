@@ -9,6 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from hlox.backends.cpu.assemble import assemble
+from hlox.backends.cpu.driver import write_driver
 from hlox.backends.cpu.executable import CpuExecutable
 from hlox.backends.cpu.thunks import Address, Implicit, NativeThunk, Source
 from hlox.kernel import jit
@@ -57,5 +58,6 @@ def add_probes(executable: Executable, whole: Collection[Thunk]) -> Probed:
 
     thunks, slots = with_probes(program.thunks, probe, whole)
     probed = dataclasses.replace(program, thunks=thunks)
-    binary = assemble(probed, jit.host_target())
+    target = jit.host_target()
+    binary = assemble(probed, write_driver(probed, target, apart=True), target)
     return Probed(CpuExecutable(program.module, binary, lambda: probed, executable._options), slots, collect)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from hlox.backends.cuda.pipeline import build_program
@@ -35,10 +37,13 @@ def plan_module(module: Module, options: Options) -> Program:
 
 
 def device_put(array: Any, device: str) -> Any:
-    if device == "cuda-sim":
-        return aligned_copy(array)
+    return aligned_copy(array) if device == "cuda-sim" else _uploader()(array)
+
+
+@functools.cache
+def _uploader() -> Callable[[Any], Any]:
     with importing():
         from hlox.backends.cuda.device.array import to_device
         from hlox.backends.cuda.device.gpu import Gpu
 
-    return to_device(array, Gpu.get())
+    return lambda array: to_device(array, Gpu.get())
