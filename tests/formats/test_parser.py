@@ -91,6 +91,14 @@ def test_dynamic_shapes_buffers_and_elided_constants():
     assert module.entry.root.attrs["literal"] is ELIDED
 
 
+def test_an_empty_array_with_many_rows_has_a_short_text_that_runs():
+    module = hlox.parse("c = f32[100000,40000,0] constant({...})")
+    assert "constant({...})" in str(module)
+    assert hlox.compile(module)().shape == (100000, 40000, 0)
+    assert "constant({{}, {}})" in str(hlox.parse("c = f32[2,0] constant({...})"))
+    assert hlox.parse("c = f32[?,0] constant({...})").entry.root.attrs["literal"] is ELIDED
+
+
 @pytest.mark.parametrize("text", ["s32[2] {1, 0}", "s32[2]{0} {1, 0}", "s32[] 1", "( s32[] 1, f32[1] {2} )"])
 def test_a_custom_calls_literal_is_kept(text):
     module = hlox.parse(f'r = f32[] custom-call(), literal={text}, custom_call_target="f"')

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hlox.formats.scanner import GAP, NAME, Scanner, strip_comments
 from hlox.formats.values import READERS, READERS_BY_OPCODE
 from hlox.hlo import Computation, HloError, Instruction, Module, Shape, Source, Span
@@ -285,7 +287,8 @@ class _Parser(Scanner):
             self.match(_SCALAR)
         text = strip_comments(self.text[start : self.position])
         if "..." in text:
-            return ELIDED
+            is_empty = shape.is_array and min(shape.dims, default=1) == 0
+            return np.broadcast_to(np.zeros((), shape.dtype.numpy), shape.dims) if is_empty else ELIDED
         if not shape.is_array:
             if shape.is_tuple or text not in ("", "token"):
                 raise HloError(self.span(start), f"this is not a value of the shape {shape}")

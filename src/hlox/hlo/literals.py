@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -19,6 +20,8 @@ _SEPARATORS = re.compile(r"[\s,]+")
 _NAN = re.compile(r"-?nan\((0x[0-9a-fA-F]+)\)")
 _MAX_IMPLIED = 2**24
 """The most elements that a lone number may stand for."""
+_MOST_EMPTY_ROWS = 64
+"""An empty array has a pair of braces for each row. With more it is elided, which loses nothing."""
 _FEW_FLOATS = 64
 """Looking for repeats among so few costs more than spelling them."""
 
@@ -132,7 +135,9 @@ def format_literal(value: Any) -> str:
         items = format_elements(array)
     else:
         dims = dims[: dims.index(0)]
-        items = ["{}"] * int(np.prod(dims))
+        if math.prod(dims) > _MOST_EMPTY_ROWS:
+            return "{...}"
+        items = ["{}"] * math.prod(dims)
     for size in reversed(dims):
         items = ["{" + ", ".join(items[start : start + size]) + "}" for start in range(0, len(items), size)]
     return items[0]
