@@ -24,6 +24,16 @@ def test_jit_grad_vmap_and_scan():
     check(jax.jit(jax.vmap(jax.value_and_grad(loss), (None, 0))), normal(8, 8) / 3, normal(3, 5, 8))
 
 
+def test_reductions_that_are_lowered_inline():
+    def reductions(x):
+        scans = lax.cumlogsumexp, lax.cummax, lax.cummin, lax.cumprod, lax.cumsum
+        return x.argmax(0), x.argmax(1), x.argmin(1), [scan(x, axis) for scan in scans for axis in (0, 1)]
+
+    check(jax.jit(reductions), normal(5, 8))
+    if jax.__version_info__ >= (0, 12):  # Older versions do not let one platform choose.
+        assert "call" not in jax.jit(reductions).lower(normal(5, 8)).as_text()
+
+
 def test_op_by_op():
     def steps(x):
         x = jnp.asarray(x)

@@ -167,11 +167,14 @@ class _BorrowedRules(dict[Any, Any]):
         self._borrows, self._adapt = borrows, adapt
         self._common = private(_MLIR, "_lowerings", _PLUGIN)
         self._cpu = private(_MLIR, "_platform_specific_lowerings", _PLUGIN)["cpu"]
+        self._inline = self._common[
+            private("jax.lax", "add_p", _PLUGIN)
+        ].inline  # Its type varies by version.
 
     def __contains__(self, primitive: Any) -> bool:
         if not super().__contains__(primitive) and self._borrows(primitive.name, primitive in self._cpu):
             entry = self._cpu.get(primitive) or self._common[primitive]
-            self[primitive] = dataclasses.replace(entry, rule=self._adapt(entry.rule))
+            self[primitive] = dataclasses.replace(entry, rule=self._adapt(entry.rule), inline=self._inline)
         return super().__contains__(primitive)
 
     def get(self, primitive: Any, default: Any = None) -> Any:
@@ -185,7 +188,7 @@ def borrow_cpu_rules(
 ) -> None:
     """Lets JAX lower for `platform`, with donation.
 
-    A primitive is lowered as if for the CPU if `borrows(its name, whether the CPU has a rule for it)`.
+    A primitive is lowered inline, as if for the CPU, if `borrows(its name, whether the CPU has a rule for it)`.
     The module's frontend attributes get what `describe_callbacks` makes of its host callbacks.
     """
     ir = private("jaxlib.mlir", "ir", _PLUGIN)

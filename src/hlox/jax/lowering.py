@@ -26,6 +26,8 @@ _CALLBACK_LIST = re.compile(r'hlox\.callbacks="([\d ]+)"')
 
 _ASK_FOR_THE_PLATFORM = frozenset({"cond", "io_callback", "platform_index", "pure_callback"})
 """Primitives with one rule for all platforms, which refuses those that it has not heard of."""
+_SHORT = frozenset({"argmax", "argmin", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
+"""Reductions that JAX would put in a function of their own, which doubles the time that jaxlib takes to convert."""
 _WORKAROUNDS = frozenset(
     {"conv_general_dilated", "dot_general", "erfc", "random_gamma", "random_gamma_grad", "threefry2x32"}
 )
@@ -54,7 +56,7 @@ def bind_callbacks(module: Module) -> list[Callback]:
 
 
 def _borrows(primitive: str, cpu_has_rule: bool) -> bool:
-    return primitive in _ASK_FOR_THE_PLATFORM or (cpu_has_rule and primitive not in _WORKAROUNDS)
+    return primitive in _ASK_FOR_THE_PLATFORM | _SHORT or (cpu_has_rule and primitive not in _WORKAROUNDS)
 
 
 def _describe_callbacks(callbacks: list[Callback]) -> dict[str, str]:
