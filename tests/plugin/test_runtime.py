@@ -213,6 +213,35 @@ def test_python_exits_while_daemon_threads_keep_making_calls():
     assert status == 0, errors
 
 
+def test_python_exits_while_a_native_thread_that_it_joins_is_dropping_an_executable():
+    """As jaxlib's compiling threads do. This one starts after every other exit hook, and never gets the GIL."""
+    status, output, errors = run_script("""
+        import atexit, ctypes, os, sys
+
+        libc, thread, owner = ctypes.PyDLL(None), ctypes.c_size_t(), object()
+        executable = (ctypes.py_object * 3)(None, None, owner)
+        arguments = (ctypes.c_size_t * 3)(0, 0, ctypes.addressof(executable))
+
+        @atexit.register
+        def start():
+            sys.setswitchinterval(100)
+            libc.pthread_create(ctypes.byref(thread), None, destroy, arguments)
+            libc.usleep(100_000)
+
+        class Client:
+            def __del__(self, join=libc.pthread_join, write=os.write, thread=thread):
+                write(1, b"joined %d" % join(thread, None))
+
+        import jax
+        from hlox.jax.pjrt import plugin
+
+        jax.devices()
+        destroy, client = ctypes.c_size_t(plugin.library()._code["Executable_Destroy"]), Client()
+        sys.client = client
+    """)
+    assert (status, output) == (0, "joined 0"), errors
+
+
 def test_jax_is_unchanged_unless_hlox_is_asked_for():
     status, output, errors = run_script(
         """

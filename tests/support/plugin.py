@@ -55,5 +55,8 @@ def start_python(*arguments, **environment):
 def run_script(script, **environment):
     """The exit status, the output and the error output."""
     with start_python("-c", textwrap.dedent(script), **environment) as process:
-        output, errors = process.communicate()
+        try:
+            output, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()
     return process.returncode, output, errors

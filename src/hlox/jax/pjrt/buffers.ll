@@ -43,7 +43,7 @@ done:
 
 define ptr @Buffer_Delete(ptr %arguments) nounwind {
   %buffer = call ptr @pointer(ptr %arguments, i64 2)
-  call ptr @locked(ptr @delete, ptr %buffer, i64 0, i1 false)
+  call void @let_go(ptr @delete, ptr %buffer)
   ret ptr null
 }
 
@@ -146,7 +146,7 @@ define internal ptr @take_back(ptr %buffer, i64 %unused) nounwind {
 
 define ptr @Buffer_DecreaseExternalReferenceCount(ptr %arguments) nounwind {
   %buffer = call ptr @pointer(ptr %arguments, i64 2)
-  call ptr @locked(ptr @take_back, ptr %buffer, i64 0, i1 false)
+  call void @let_go(ptr @take_back, ptr %buffer)
   ret ptr null
 }
 
@@ -173,7 +173,7 @@ define ptr @LoadedExecutable_GetExecutable(ptr %arguments) nounwind {
 
 define ptr @Executable_Destroy(ptr %arguments) nounwind {
   %executable = call ptr @pointer(ptr %arguments, i64 2)
-  call ptr @locked(ptr @release, ptr %executable, i64 0, i1 false)
+  call void @let_go(ptr @release, ptr %executable)
   ret ptr null
 }
 

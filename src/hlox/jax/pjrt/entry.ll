@@ -43,6 +43,8 @@
 @hlox_main_thread = global i64 0
 @hlox_push_cleanup = global ptr null  ; the C library's `_pthread_cleanup_push`, if it has one
 @hlox_cleanup_key = global i32 0  ; the `pthread_key_t` of each thread's record for that
+@hlox_guests = global i64 0  ; the threads in `let_go` that are not Python's
+@is.exiting = internal global i8 0
 @PyExc_Exception = external global ptr
 @hlox_event = global i64 0  ; Work is done, or queued in order, when a call returns, so one event serves.
 @error.methods = internal constant { i64, ptr, i64, ptr, ptr, ptr, ptr } {
@@ -61,6 +63,7 @@ declare void @free(ptr)
 declare i32 @pause()
 declare ptr @pthread_getspecific(i32)
 declare i32 @pthread_setspecific(i32, ptr)
+declare i32 @usleep(i32)
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
 declare void @PyErr_Clear()
@@ -70,6 +73,7 @@ declare void @PyErr_NormalizeException(ptr, ptr, ptr)
 declare void @PyErr_Restore(ptr, ptr, ptr)
 declare i32 @PyException_SetTraceback(ptr, ptr)
 declare i32 @PyGILState_Ensure()
+declare ptr @PyGILState_GetThisThreadState()
 declare void @PyGILState_Release(i32)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
@@ -228,6 +232,45 @@ fail:
   %refusal = call ptr @error(ptr @text.closed, i64 24)
   ret ptr %refusal
 leak:
+  ret ptr null
+}
+
+; `locked`, for dropping something. jaxlib's own threads do that late, and it joins them during shutdown,
+; so none may be left waiting for the GIL by then. Once Python is exiting they leak instead.
+define internal void @let_go(ptr %body, ptr %handle) nounwind noinline {
+entry:
+  %state = call ptr @PyGILState_GetThisThreadState()
+  %is.guest = icmp eq ptr %state, null
+  br i1 %is.guest, label %arrive, label %own
+own:
+  call ptr @locked(ptr %body, ptr %handle, i64 0, i1 false)
+  ret void
+arrive:
+  atomicrmw add ptr @hlox_guests, i64 1 seq_cst
+  %exiting = load atomic i8, ptr @is.exiting seq_cst, align 1
+  %is.open = icmp eq i8 %exiting, 0
+  br i1 %is.open, label %visit, label %leave
+visit:
+  call ptr @locked(ptr %body, ptr %handle, i64 0, i1 false)
+  br label %leave
+leave:
+  atomicrmw sub ptr @hlox_guests, i64 1 seq_cst
+  ret void
+}
+
+; An exit hook, called without the GIL.
+define ptr @hlox_see_guests_out() nounwind {
+entry:
+  store atomic i8 1, ptr @is.exiting seq_cst, align 1
+  br label %look
+look:
+  %guests = load atomic i64, ptr @hlox_guests seq_cst, align 8
+  %are.gone = icmp sle i64 %guests, 0
+  br i1 %are.gone, label %done, label %wait
+wait:
+  call i32 @usleep(i32 100)
+  br label %look
+done:
   ret ptr null
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import re
@@ -39,8 +40,9 @@ class Library:
         self._set("hlox_dispatch", immortal(dispatch))
         self._set("hlox_describe", immortal(describe))
         self._enable_thread_cleanup()
-        self._note_main_thread()
-        os.register_at_fork(after_in_child=self._note_main_thread)
+        self._note_threads()
+        os.register_at_fork(after_in_child=self._note_threads)
+        atexit.register(ctypes.CFUNCTYPE(None)(self._code["hlox_see_guests_out"]))
         self.event, self.nothing = self._code["hlox_event"], self._code["hlox_nothing"]
         self.memory_methods = self._code["hlox_memory_methods"]
         signature = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object)
@@ -58,7 +60,8 @@ class Library:
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_size_t] * 3)
         return signature(("PyCapsule_New", ctypes.pythonapi))(table, self._arena.text(_CAPSULE_NAME)[0], 0)
 
-    def _note_main_thread(self) -> None:
+    def _note_threads(self) -> None:
+        self._set("hlox_guests", 0)
         self._set("hlox_main_thread", threading.main_thread().ident or 0)
 
     def _enable_thread_cleanup(self) -> None:
