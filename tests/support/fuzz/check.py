@@ -74,7 +74,7 @@ def mismatch(case, device):
 def mismatch_of_draft(case, device):
     """Says where a draft's bits are not those of the final code, but for a NaN's. Any program gets a draft."""
     module, options = hlox.parse(case.text), Options.of(**case.options)
-    with mock.patch("hlox.backends.cpu.suits_a_draft", return_value=True):
+    with mock.patch.multiple("hlox.backends.cpu", suits_a_draft=lambda _: True, MOST_LINES=np.inf):
         draft = compile_with(module, device, dataclasses.replace(options, draft=True))
     assert draft.final is None
     results, wanted = (
