@@ -15,6 +15,8 @@ from hlox.concurrency import imported
 from hlox.hlo import HloError
 
 TESTED_VERSIONS = "0.10 to 0.12"
+_EARLIER_HOMES = {"jaxlib._hlo": "jaxlib._jax"}
+"""For a module that the oldest jaxlib lacks, the one that had its names."""
 
 
 class JaxUnavailableError(HloError):
@@ -39,6 +41,8 @@ def require_jax(purpose: str) -> Any:
 def private(module: str, name: str, purpose: str) -> Any:
     """The dotted `name` in a module of JAX or jaxlib. `purpose` starts the message if it is missing."""
     _check_installed(purpose)
+    if module in _EARLIER_HOMES and importlib.util.find_spec(module) is None:
+        module = _EARLIER_HOMES[module]
     try:
         return functools.reduce(getattr, name.split("."), imported(module))
     except (ImportError, AttributeError) as error:

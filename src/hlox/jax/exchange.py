@@ -44,7 +44,9 @@ def writer(aval: Any, shape: Shape, device: str) -> Callable[[Any], Any]:
         return lambda _: np.zeros(aval.shape, aval.dtype)
     if is_key(aval):
         write = writer(jax.core.ShapedArray(shape.dims, shape.dtype.numpy), shape, device)
-        return lambda array: jax.random.wrap_key_data(write(array), dtype=aval.dtype)
+        kinds: list[Any] = []  # jax 0.10.0 takes no key's type here, and tells its kind only from a key.
+        jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), aval)
+        return lambda array: jax.random.wrap_key_data(write(array), impl=kinds[0])
     with jax.ensure_compile_time_eval():
         home = jax.device_put(np.float32(0))
     plain = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
