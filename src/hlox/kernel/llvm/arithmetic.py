@@ -194,7 +194,20 @@ def _compare(code: Code, expr: Expr, a: Value, b: Value) -> Value:
 
 @_rule("select")
 def _select(code: Code, expr: Expr, condition: Value, a: Value, b: Value) -> Value:
+    if expr.dtype.is_float:
+        # LLVM takes a second clamp to the same constant for a repeat, though only that one may replace a NaN.
+        _, first, second = expr.args
+        if second.op == "const" and _may_clamp(first):
+            a = code.intrinsic("arithmetic.fence", a)
+        if first.op == "const" and _may_clamp(second):
+            b = code.intrinsic("arithmetic.fence", b)
     return code.select(condition, a, b)
+
+
+def _may_clamp(expr: Expr) -> bool:
+    while expr.op in ("neg", "abs", "cast"):
+        expr = expr.args[0]
+    return expr.dtype.is_float and expr.op in ("select", "min", "max", "minimum", "maximum")
 
 
 @_rule("cast")
