@@ -77,6 +77,7 @@ def test_reduce_hands_the_test_its_arguments_and_saves_them(command):
     assert command("run s.hlo --input s.npz --device interpreter")[0] == 0
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupted_reduction_keeps_the_best_so_far(command):
     test = f"grep -q negate {{}} || kill -INT {os.getpid()}"
     assert command(f"reduce m.hlo -o s.hlo --test '{test}'", ROOT)[0] == 130

@@ -126,6 +126,7 @@ def test_a_donation_spares_an_array_that_another_thread_is_reading():
     assert_agree([reading.result(), doubled], [normal(1000), 2 * normal(1000)], 0)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_an_endless_loop():
     endless = jax.jit(lambda x, end: jax.lax.while_loop(lambda v: v < end, lambda v: jnp.sin(v) + 1, x))
     for _ in range(2):  # The second call takes JAX's fast path, which has no Python around it.

@@ -264,6 +264,7 @@ def test_a_c_function_that_fails_on_one_device_stops_the_others():
 
 @pytest.mark.parametrize("device", ["interpreter", "cpu"])
 @pytest.mark.parametrize("faults", [("none", "spin"), ("spin", "none"), ("skip", "spin")])
+@pytest.mark.usefixtures("interruptible")
 def test_a_signal_stops_every_device(device, faults):
     executable = hlox.compile(faulty(2), device, timeout=float("inf"))
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -249,6 +249,7 @@ def test_a_host_callback_may_call_hlox():
         assert_close(outer(filled(2)), filled(-4) - EYE)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_a_wait_and_leaves_the_work_running():
     helpers = f"""
     test {{ t = (s32[], {V}) parameter(0)  i = s32[] get-tuple-element(t), index=0
