@@ -37,3 +37,43 @@ def test_the_outer_clamp_decides_what_a_nan_becomes(device, name, dtype):
         module = hlox.parse(text)
         got = [np.asarray(result) for result in hlox.compile(module, device)(x)]
         np.testing.assert_array_equal(got, hlox.compile(module, "interpreter")(x))
+
+
+def reducer(name, body):
+    return f"{name} {{ a = f32[] parameter(0)  b = f32[] parameter(1)  {body} }}\n"
+
+
+REDUCERS = reducer("most", "ROOT r = f32[] maximum(a, b)") + reducer(
+    "pick", "g = pred[] compare(b, a), direction=GE  ROOT r = f32[] select(g, b, a)"
+)
+INDIRECT = {
+    "a reduction's start": """
+        r = f32[] reduce(x, c), dimensions={0}, to_apply=most  m = f32[96] broadcast(r), dimensions={}
+        g = pred[96] compare(m, h), direction=GE  s = f32[96] select(g, m, h)
+        e = pred[96] compare(s, s), direction=EQ  t = f32[96] add(s, x)  ROOT y = f32[96] select(e, s, t)""",
+    "a negated test": """
+        m = f32[96] maximum(x, h)  g = pred[96] compare(m, h), direction=GT  n = pred[96] not(g)
+        ROOT s = f32[96] select(n, h, m)""",
+    "two tests": """
+        m = f32[96] maximum(x, h)  g = pred[96] compare(m, h), direction=GT
+        e = pred[96] compare(m, h), direction=EQ  o = pred[96] or(g, e)  ROOT s = f32[96] select(o, m, h)""",
+    "a bitcast and back": """
+        m = f32[96] maximum(x, h)  i = s32[96] bitcast-convert(m)  n = s32[96] not(i)  u = u32[96] convert(n)
+        v = u32[96] not(u)  w = f32[96] bitcast-convert(v)  g = pred[96] compare(w, h), direction=GT
+        ROOT s = f32[96] select(g, w, h)""",
+    "a conversion's limit": """
+        z = f32[] constant(0)  o = f32[96] broadcast(z), dimensions={}  g = pred[96] compare(x, o), direction=LT
+        m = f32[96] select(g, o, x)  ROOT y = u32[96] convert(m)""",
+    "a reducer that selects": """
+        m = f32[96] maximum(x, h)  n = f32[48,2] reshape(m)  ROOT r = f32[48] reduce(n, c), dimensions={1}, to_apply=pick""",
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("route", INDIRECT)
+def test_it_does_so_however_the_two_meet(device, route):
+    start = "x = f32[96] parameter(0)  c = f32[] constant(2)  h = f32[96] broadcast(c), dimensions={}"
+    module = hlox.parse(f"HloModule m\n{REDUCERS}ENTRY main {{ {start} {INDIRECT[route]} }}")
+    x = np.resize(np.array([np.nan, 0, 1, 3, 2, -np.inf], np.float32), 96)
+    got, wanted = (hlox.compile(module, each)(x) for each in (device, "interpreter"))
+    np.testing.assert_array_equal(got, wanted)

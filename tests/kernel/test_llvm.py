@@ -17,6 +17,7 @@ from hlox.kernel.ir import Access, LoopKind
 from hlox.kernel.llvm import Emitter
 from hlox.kernel.simulator import simulate
 from support.kernels import run_kernel
+from support.load import in_a_child
 
 HOST = jit.host_target()
 TYPES = sorted(ir.REGISTER_TYPES, key=str)
@@ -289,3 +290,17 @@ def test_half_precision_conversions_round_to_even():
         bits = k.pure("narrow", dtypes.U16, (k.load(x, lane),), dtypes.F16)
         k.store(x, lane, k.pure("widen", F32, (bits,), dtypes.F16))
     check(k, np.array([2049, 2051, 1e-7, 65519, 65520, -0.0, np.nan, 0.1], "f"))
+
+
+@pytest.mark.parametrize("lanes", [47, 64, 80])
+@pytest.mark.parametrize("copies", [2, 3, 4, 5, 17])
+def test_bytes_are_spread_over_a_wide_vector_beside_arithmetic(copies, lanes):
+    """LLVM's AVX-512 code generator can go round in circles over these."""
+    k = Builder(HOST)
+    x, out = k.argument("x", U8, lanes), k.argument("out", U8, 2 * lanes)
+    with k.vector(lanes) as lane:
+        k.store(out, lane, k.load(x, lane // copies) * 2)
+        squares = k.load(x, lane) * k.load(x, lane) + k.load(x, lane)
+        k.store(out, lanes + lane, k.permute([n // copies for n in range(lanes)], squares))
+    arrays = np.arange(lanes, dtype=np.uint8) + 100, np.zeros(2 * lanes, np.uint8)
+    assert in_a_child(lambda: len(check(k, *arrays)), seconds=30) == 2

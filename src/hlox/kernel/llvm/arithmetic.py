@@ -83,7 +83,8 @@ def _pick(code: Code, comparison: str, a: Value, b: Value) -> Value:
 @_rule("min", "max")
 def _min_max(code: Code, expr: Expr, a: Value, b: Value) -> Value:
     if expr.dtype.is_float:
-        return _pick(code, "olt" if expr.op == "min" else "ogt", a, b)
+        bound = _hidden_bound(code, b) if _may_be_bound(expr.args[1]) else b
+        return _pick(code, "olt" if expr.op == "min" else "ogt", a, bound)
     return code.intrinsic(("s" if expr.dtype.is_signed else "u") + expr.op, a, b)
 
 
@@ -194,20 +195,47 @@ def _compare(code: Code, expr: Expr, a: Value, b: Value) -> Value:
 
 @_rule("select")
 def _select(code: Code, expr: Expr, condition: Value, a: Value, b: Value) -> Value:
+    test, first, second = expr.args
     if expr.dtype.is_float:
-        # LLVM takes a second clamp to the same constant for a repeat, though only that one may replace a NaN.
-        _, first, second = expr.args
-        if second.op == "const" and _may_clamp(first):
-            a = code.intrinsic("arithmetic.fence", a)
-        if first.op == "const" and _may_clamp(second):
-            b = code.intrinsic("arithmetic.fence", b)
+        if _may_be_bound(second) and _may_compare(test, second):
+            b = _hidden_bound(code, b)
+        elif _may_be_bound(first) and _may_compare(test, first):
+            a = _hidden_bound(code, a)
     return code.select(condition, a, b)
 
 
-def _may_clamp(expr: Expr) -> bool:
-    while expr.op in ("neg", "abs", "cast"):
-        expr = expr.args[0]
-    return expr.dtype.is_float and expr.op in ("select", "min", "max", "minimum", "maximum")
+def _hidden_bound(code: Code, bound: Value) -> Value:
+    """LLVM takes a second clamp to the same constant for a repeat, though only that one may replace a NaN.
+
+    It can find the first through variables, memory and casts, so the bound is hidden wherever there is a second.
+    """
+    return code.fence(code.hiding_zero(bound))
+
+
+def _may_be_bound(expr: Expr) -> bool:
+    """Whether LLVM may find that this is a constant."""
+    return expr.op in ("const", "read")
+
+
+def _may_compare(test: Expr, bound: Expr) -> bool:
+    """Whether `test` may rest on the order of some float and `bound`, or its negative."""
+    pending, seen = [test], {test}
+    while pending:
+        expr = pending.pop()
+        if expr.op in ("lt", "le") and expr.args[0].dtype.is_float:
+            if any(_may_be_alike(argument, bound) for argument in expr.args):
+                return True
+        elif expr.op == "read" and expr.dtype is PRED:
+            return True
+        else:
+            fresh = {argument for argument in expr.args if not argument.dtype.is_float} - seen
+            pending += fresh
+            seen |= fresh
+    return False
+
+
+def _may_be_alike(expr: Expr, bound: Expr) -> bool:
+    return abs(expr.data) == abs(bound.data) if expr.op == bound.op == "const" else _may_be_bound(expr)
 
 
 @_rule("cast")
@@ -263,7 +291,7 @@ def _permute(code: Code, expr: Expr, *values: Value) -> Value:
     if code.is_x86 and expr.dtype.is_float:
         # LLVM searches a network of shuffles for a shorter one, in time exponential in its depth.
         sources = [
-            code.intrinsic("arithmetic.fence", source) if argument.op == "permute" else source
+            code.fence(source) if argument.op == "permute" else source
             for argument, source in zip(expr.args, sources)
         ]
     return code.shuffle(sources, expr.data)

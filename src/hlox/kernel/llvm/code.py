@@ -237,14 +237,14 @@ class Code:
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         if condition.known and condition.lanes == 1:
             return a if condition.known[0] else b
-        a, b = self._hiding_zero(a), self._hiding_zero(b)
+        a, b = self.hiding_zero(a), self.hiding_zero(b)
         lanes = max(condition.lanes, a.lanes, b.lanes)
         a, b = self.splat(a, lanes), self.splat(b, lanes)
         return self.pure(
             f"select {condition}, {a}, {b}", a.scalar, lanes, max(condition.depth, a.depth, b.depth)
         )
 
-    def _hiding_zero(self, value: Value) -> Value:
+    def hiding_zero(self, value: Value) -> Value:
         """LLVM turns `x < 0 ? x : 0` into the processor's minimum, which only on x86 gives 0 for -0."""
         if self.is_x86 or value.name not in _FLOAT_ZEROS:
             return value
@@ -256,6 +256,10 @@ class Code:
         copy = 'call i32 asm "", "=r,0"({}) memory(none) nounwind'
         lanes = [self.extract(value, lane) for lane in range(value.lanes)]
         return self.assemble([self.pure(copy.format(lane), "i32", 1, lane.depth) for lane in lanes])
+
+    def fence(self, value: Value) -> Value:
+        """The same floats, which LLVM does not combine with how they were made. It costs no instruction."""
+        return self.intrinsic("arithmetic.fence", value)
 
     def extract(self, value: Value, lane: int) -> Value:
         if value.lanes == 1:
@@ -277,9 +281,27 @@ class Code:
     def shuffle(self, sources: Sequence[Value], lanes: Sequence[int]) -> Value:
         """Picks lanes from vectors of one width, laid end to end. The result has two lanes or more."""
         width = sources[0].lanes
+        is_wide = sources[0].scalar == "i8" and max(width, len(lanes)) > 32 and self.target.has("avx512bw")
+        if is_wide and list(lanes) != list(range(width)):
+            # LLVM may never finish with a shuffle of 64 bytes that come from arithmetic, and it moves
+            # arithmetic from after a shuffle to before it.
+            return self._fence_bytes(self._shuffle([self._fence_bytes(each) for each in sources], lanes))
+        return self._shuffle(sources, lanes)
+
+    def _fence_bytes(self, value: Value) -> Value:
+        padded = self._shuffle([value], [*range(value.lanes), *[value.lanes] * (-value.lanes % 16)])
+        count = padded.lanes // 4
+        floats = self.pure(f"bitcast {padded} to <{count} x float>", "float", count, padded.depth)
+        back = self.pure(f"bitcast {self.fence(floats)} to {padded.type}", "i8", padded.lanes, floats.depth)
+        return self._shuffle([back], range(value.lanes))
+
+    def _shuffle(self, sources: Sequence[Value], lanes: Sequence[int]) -> Value:
+        width = sources[0].lanes
         while len(sources) > 2:
             padded = [*sources, sources[-1]] if len(sources) % 2 else sources
-            sources = [self.shuffle(padded[at : at + 2], range(2 * width)) for at in range(0, len(padded), 2)]
+            sources = [
+                self._shuffle(padded[at : at + 2], range(2 * width)) for at in range(0, len(padded), 2)
+            ]
             width *= 2
         a, b = sources[0], sources[-1]
         if list(lanes) == list(range(width)):
