@@ -65,7 +65,8 @@ INDIRECT = {
         z = f32[] constant(0)  o = f32[96] broadcast(z), dimensions={}  g = pred[96] compare(x, o), direction=LT
         m = f32[96] select(g, o, x)  ROOT y = u32[96] convert(m)""",
     "a reducer that selects": """
-        m = f32[96] maximum(x, h)  n = f32[48,2] reshape(m)  ROOT r = f32[48] reduce(n, c), dimensions={1}, to_apply=pick""",
+        m = f32[96] maximum(x, h)  n = f32[48,2] reshape(m)
+        ROOT r = f32[48] reduce(n, c), dimensions={1}, to_apply=pick""",
 }
 
 

@@ -1,5 +1,6 @@
 """The random programs find faults of the kinds that compilers really have."""
 
+import numpy as np
 import pytest
 
 from hlox.backends.cuda.fused_loops import loop_kernel
@@ -53,3 +54,11 @@ def test_a_planted_fault_is_found(plant, device, needs, monkeypatch):
         seed = next(seed for seed in seeds if fails(seed, device))
     print(f"found by program {seed + 1}")
     assert not fails(seed, device)
+
+
+@pytest.mark.parametrize("tolerance", [0, 1e-3])
+def test_an_infinity_or_a_nan_that_is_right_is_no_fault(tolerance):
+    """Shrinking would follow it away from the real fault."""
+    x = np.array([np.inf, -np.inf, np.nan], np.float32)
+    text = "x = f32[3] parameter(0)  ROOT r = (f32[3]) tuple(x)"
+    assert fuzz.mismatch(fuzz.Case(text, [x], [tolerance], {"donate": ()}), "cpu") is None

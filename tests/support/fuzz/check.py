@@ -118,8 +118,11 @@ def _first_difference(results, wanted, case):
 def _difference(got, want, tolerance):
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-    wrong = ~(np.abs(got.astype(complex) - want.astype(complex)) <= tolerance) if tolerance else got != want
-    wrong &= (got == got) | (want == want)  # Shrinking can lay bare a NaN.
+    # Shrinking can lay bare a NaN or an infinity.
+    wrong = (got != want) & ((got == got) | (want == want))
+    if tolerance:
+        with np.errstate(invalid="ignore"):
+            wrong &= ~(np.abs(got.astype(complex) - want.astype(complex)) <= tolerance)
     if not wrong.any():
         return None
     first = tuple(int(n) for n in np.argwhere(np.atleast_1d(wrong))[0])[: want.ndim]

@@ -16,6 +16,8 @@ TYPES = (S8, S16, S16, S32, S32, S32, S64, U8, U16, U32, U64)
 FLOATS = (F32, F32, F64, F16, BF16)
 DIRECTIONS = ("LT", "LE", "EQ", "NE", "GE", "GT")
 FORMULAS = 40
+BOUNDS = (0.0, 0.0, 1.0, 2.0, 0.5, 127.0, 128.0, 255.0, 32768.0, np.inf)
+"""A float formula's constants are one of these and its negative, since many rules need to see a constant twice."""
 COMMON_OPS = ("add", "subtract", "maximum", "minimum")
 
 
@@ -67,30 +69,48 @@ def _integer(p, leaves, dtype, depth):
             return b.convert(operand(p.choose(TYPES)), dtype)
         case 6:
             return b.op("clamp", operand_or_constant(), operand(), operand_or_constant())
-        case 7:
-            return b.convert(_float(p, leaves, p.choose(FLOATS), depth), dtype)
+        case 7 | 8:
+            x = _float(p, leaves, p.choose(FLOATS), depth, p.choose(BOUNDS))
+            return b.convert(_bits_unless_nan(b, x) if p.chance(0.5) else x, dtype)
     opcode = p.choose(COMMON_OPS if p.chance(0.4) else INTEGER_OPS)
     return b.op(opcode, *p.shuffled([operand(), operand_or_constant()]))
 
 
-def _float(p, leaves, dtype, depth):
+def _float(p, leaves, dtype, depth, bound):
     """Has no op that hlox may round in its own way, and none that shows a NaN's bits."""
     b = p.b
 
     def operand(dtype=dtype):
-        return _float(p, leaves, dtype, depth - 1)
+        return _float(p, leaves, dtype, depth - 1, bound)
 
-    if depth <= 0 or p.chance(0.2):
-        if p.chance(0.5):
+    def operand_or_constant():
+        if p.chance(0.4):
+            return operand()
+        value = np.asarray(bound if p.chance(0.8) else -bound, dtype.numpy)
+        return b.broadcast(b.constant(value), leaves[0].shape.dims)
+
+    if depth <= 0 or p.chance(0.15):
+        if p.chance(0.3):
             return b.convert(_integer(p, leaves, p.choose(TYPES), depth - 1), dtype)
         bits = _integer(p, leaves, dtypes.signed(dtype.bits), depth - 1)
         return b.op("bitcast-convert", bits, shape=bits.shape.with_dtype(dtype))
-    match p.integer(0, 4):
+    match p.integer(0, 7):
         case 0 | 1:
             return b.op(p.choose(("negate", "abs", "sign", "floor", "ceil", "round-nearest-even")), operand())
-        case 2:
-            x, y = operand(), operand()
-            return b.select(b.compare(p.choose(DIRECTIONS), x, y), *p.shuffled([x, p.choose((y, operand()))]))
-        case 3:
+        case 2 | 3 | 4:
+            x, y = operand(), operand_or_constant()
+            test = b.compare(p.choose(DIRECTIONS), x, y)
+            if p.chance(0.2):
+                other = b.compare(p.choose(DIRECTIONS), x, p.choose((x, y, operand_or_constant())))
+                test = b.op(p.choose(("and", "or", "xor")), test, other)
+            return b.select(test, *p.shuffled([x, y if p.chance(0.7) else operand_or_constant()]))
+        case 5:
             return b.convert(operand(p.choose(FLOATS)), dtype)
-    return b.op(p.choose(("maximum", "minimum")), operand(), operand())
+    return b.op(p.choose(("maximum", "minimum")), *p.shuffled([operand(), operand_or_constant()]))
+
+
+def _bits_unless_nan(b, x):
+    """Tells apart the two zeros, and a NaN from either, as a conversion does not."""
+    bits = b.op("bitcast-convert", x, shape=x.shape.with_dtype(dtypes.signed(x.shape.dtype.bits)))
+    one = b.broadcast(b.constant(np.ones((), bits.shape.dtype.numpy)), x.shape.dims)
+    return b.select(b.compare("EQ", x, x), bits, one)
