@@ -61,6 +61,9 @@ INDIRECT = {
         m = f32[96] maximum(x, h)  i = s32[96] bitcast-convert(m)  n = s32[96] not(i)  u = u32[96] convert(n)
         v = u32[96] not(u)  w = f32[96] bitcast-convert(v)  g = pred[96] compare(w, h), direction=GT
         ROOT s = f32[96] select(g, w, h)""",
+    "a constant in disguise": """
+        m = f32[96] maximum(x, h)  v = f32[96] negate(x)  n = pred[96] compare(v, h), direction=NE
+        d = f32[96] select(n, h, v)  g = pred[96] compare(m, d), direction=GT  ROOT s = f32[96] select(g, m, d)""",
     "a conversion's limit": """
         z = f32[] constant(0)  o = f32[96] broadcast(z), dimensions={}  g = pred[96] compare(x, o), direction=LT
         m = f32[96] select(g, o, x)  ROOT y = u32[96] convert(m)""",

@@ -83,8 +83,7 @@ def _pick(code: Code, comparison: str, a: Value, b: Value) -> Value:
 @_rule("min", "max")
 def _min_max(code: Code, expr: Expr, a: Value, b: Value) -> Value:
     if expr.dtype.is_float:
-        bound = _hidden_bound(code, b) if _may_be_bound(expr.args[1]) else b
-        return _pick(code, "olt" if expr.op == "min" else "ogt", a, bound)
+        return _pick(code, "olt" if expr.op == "min" else "ogt", a, _hidden_bound(code, b))
     return code.intrinsic(("s" if expr.dtype.is_signed else "u") + expr.op, a, b)
 
 
@@ -197,9 +196,9 @@ def _compare(code: Code, expr: Expr, a: Value, b: Value) -> Value:
 def _select(code: Code, expr: Expr, condition: Value, a: Value, b: Value) -> Value:
     test, first, second = expr.args
     if expr.dtype.is_float:
-        if _may_be_bound(second) and _may_compare(test, second):
+        if _may_compare(test, second):
             b = _hidden_bound(code, b)
-        elif _may_be_bound(first) and _may_compare(test, first):
+        elif _may_compare(test, first):
             a = _hidden_bound(code, a)
     return code.select(condition, a, b)
 
@@ -207,14 +206,9 @@ def _select(code: Code, expr: Expr, condition: Value, a: Value, b: Value) -> Val
 def _hidden_bound(code: Code, bound: Value) -> Value:
     """LLVM takes a second clamp to the same constant for a repeat, though only that one may replace a NaN.
 
-    It can find the first through variables, memory and casts, so the bound is hidden wherever there is a second.
+    It can find the first through variables and casts, and a constant in disguise, so every clamp hides its bound.
     """
     return code.fence(code.hiding_zero(bound))
-
-
-def _may_be_bound(expr: Expr) -> bool:
-    """Whether LLVM may find that this is a constant."""
-    return expr.op in ("const", "read")
 
 
 def _may_compare(test: Expr, bound: Expr) -> bool:
@@ -225,7 +219,7 @@ def _may_compare(test: Expr, bound: Expr) -> bool:
         if expr.op in ("lt", "le") and expr.args[0].dtype.is_float:
             if any(_may_be_alike(argument, bound) for argument in expr.args):
                 return True
-        elif expr.op == "read" and expr.dtype is PRED:
+        elif expr.op == "read" and expr.dtype is PRED and bound.op in ("const", "read"):
             return True
         else:
             fresh = {argument for argument in expr.args if not argument.dtype.is_float} - seen
@@ -235,7 +229,9 @@ def _may_compare(test: Expr, bound: Expr) -> bool:
 
 
 def _may_be_alike(expr: Expr, bound: Expr) -> bool:
-    return abs(expr.data) == abs(bound.data) if expr.op == bound.op == "const" else _may_be_bound(expr)
+    if expr.op == bound.op == "const":
+        return bool(abs(expr.data) == abs(bound.data))
+    return expr is bound or {expr.op, bound.op} <= {"const", "read"}
 
 
 @_rule("cast")
