@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 
+import hlox
 from hlox.hlo import dtypes
 from hlox.hlo.dtypes import F32, F64, PRED, S32, S64, U8
 from hlox.kernel import ir, jit
@@ -304,3 +305,21 @@ def test_bytes_are_spread_over_a_wide_vector_beside_arithmetic(copies, lanes):
         k.store(out, lanes + lane, k.permute([n // copies for n in range(lanes)], squares))
     arrays = np.arange(lanes, dtype=np.uint8) + 100, np.zeros(2 * lanes, np.uint8)
     assert in_a_child(lambda: len(check(k, *arrays)), seconds=30) == 2
+
+
+@pytest.mark.skipif(not HOST.has("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize("dtype", [S32, F64], ids=str)
+@pytest.mark.parametrize("place", range(4))
+def test_a_mask_that_turns_out_late_to_be_constant(place, dtype, monkeypatch):
+    """LLVM keeps only the signs of an AVX2 mask, but takes any lane of a constant one that is not 0 for true."""
+    monkeypatch.setenv("HLOX_CPU", "x86-64-v3")
+    text = f"""
+        x = {dtype}[4] parameter(0)  a = s32[1] parameter(1)  b = s32[1] parameter(2)  c = s32[1] parameter(3)
+        d = s32[1] constant({{{place + 1}}})  joined = s32[4] concatenate(a, b, c, d), dimensions={{0}}
+        one = s32[] constant(1)  ones = s32[4] broadcast(one), dimensions={{}}  at = s32[4] subtract(joined, ones)
+        last = s32[1] slice(at), slice={{[3:4]}}  i = s32[] reshape(last)
+        y = {dtype}[4] add(x, x)  new = {dtype}[1] slice(y), slice={{[3:4]}}
+        z = {dtype}[4] dynamic-update-slice(y, new, i)  ROOT r = (s32[4], {dtype}[4]) tuple(at, z)"""
+    x, wanted = np.arange(1, 5).astype(dtype.numpy), [2, 4, 6, 8]
+    wanted[place] = 8
+    assert list(hlox.compile(hlox.parse(text))(x, *np.ones((3, 1), np.int32))[1]) == wanted

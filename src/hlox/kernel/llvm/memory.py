@@ -148,6 +148,8 @@ class _Reader:
         spread = _spread(code, place.offsets, mask)
         if spread is None:
             return self._gather(mask)
+        if not mask.known and code.is_x86 and place.dtype.itemsize >= 4 and not code.target.has("avx512f"):
+            spread = _never_constant(code, spread, place.dtype.bits)
         low = min(place.offsets)
         pointer, nothing = place.pointer(low), zeros(place.scalar, spread.lanes)
         address = f"{pointer.type} align {place.element_alignment} {pointer.name}"
@@ -170,6 +172,13 @@ class _Reader:
 
 def _has_gathers(code: Code, dtype: DType) -> bool:
     return code.target.has("avx512f") and dtype.itemsize >= 4
+
+
+def _never_constant(code: Code, mask: Value, bits: int) -> Value:
+    """LLVM keeps only the signs of an AVX load's mask. If it then proves constant, any lane but 0 passes for true."""
+    whole, real = f"i{bits}", "float" if bits == 32 else "double"
+    hidden = code.fence(code.convert("bitcast", code.convert("sext", mask, whole), real))
+    return code.binary("icmp slt", code.convert("bitcast", hidden, whole), integer(whole, 0), "i1")
 
 
 def _spread(code: Code, offsets: Sequence[int], mask: Value) -> Value | None:
