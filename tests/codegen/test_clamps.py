@@ -1,4 +1,4 @@
-"""Two clamps to one constant, which differ in what they make of a NaN."""
+"""Clamps to a constant, where LLVM is careless of NaNs and of the two zeros."""
 
 import itertools
 
@@ -81,3 +81,18 @@ def test_it_does_so_however_the_two_meet(device, route):
     x = np.resize(np.array([np.nan, 0, 1, 3, 2, -np.inf], np.float32), 96)
     got, wanted = (hlox.compile(module, each)(x) for each in (device, "interpreter"))
     np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(("narrow", "wide"), [("f16", "f16"), ("f16", "f32"), ("f32", "f64")])
+@pytest.mark.parametrize("zero", ["0", "-0"])
+@pytest.mark.parametrize(("op", "direction"), [("minimum", "GT"), ("maximum", "LT")])
+def test_a_clamp_to_zero_gives_the_right_zero_beside_a_like_test(device, narrow, wide, zero, op, direction):
+    module = hlox.parse(f"""
+        x = {narrow}[8] parameter(0)  y = {wide}[8] convert(x)
+        c = {wide}[] constant({zero})  h = {wide}[8] broadcast(c), dimensions={{}}
+        m = {wide}[8] {op}(y, h)  n = {wide}[8] negate(m)  t = pred[8] compare(y, h), direction={direction}
+        ROOT r = ({wide}[8], {wide}[8], pred[8]) tuple(m, n, t)""")
+    x = np.array([0.0, -0.0, 1, -1] * 2, module.entry.parameters[0].shape.dtype.numpy)
+    for got, wanted in zip(*(hlox.compile(module, each)(x) for each in (device, "interpreter"))):
+        assert np.asarray(got).tobytes() == wanted.tobytes()

@@ -96,8 +96,12 @@ def _extremum(code: Code, expr: Expr, a: Value, b: Value) -> Value:
     comparison = "ogt" if is_maximum else "olt"
     for bound, fixed, other in ((expr.args[0], a, b), (expr.args[1], b, a)):
         if bound.op == "const" and not math.isnan(bound.data):
-            wins_ties = bound.data == 0 and (math.copysign(1, bound.data) > 0) == is_maximum
-            return _pick(code, comparison[:2] + "e" if wins_ties else comparison, fixed, other)
+            if bound.data != 0:
+                return _pick(code, comparison, fixed, other)
+            if (math.copysign(1, bound.data) > 0) == is_maximum:  # This zero wins against the other.
+                return _pick(code, comparison[:2] + "e", fixed, other)
+            # LLVM would make that of this one too, in moving a conversion past it.
+            return _pick(code, comparison, code.fence(fixed), other)
     # Taken both ways round, the results differ only for a NaN or opposite zeros. Or-ing their bits keeps
     # a NaN and prefers -0, so only the maximum's sign needs more. AVX-512 does that in one instruction.
     bits = f"i{expr.dtype.bits}"
