@@ -323,3 +323,18 @@ def test_a_mask_that_turns_out_late_to_be_constant(place, dtype, monkeypatch):
     x, wanted = np.arange(1, 5).astype(dtype.numpy), [2, 4, 6, 8]
     wanted[place] = 8
     assert list(hlox.compile(hlox.parse(text))(x, *np.ones((3, 1), np.int32))[1]) == wanted
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("lanes", [4, 12])
+def test_a_masked_load_stays_before_a_store_to_its_memory(lanes, dtype):
+    k = Builder(HOST)
+    x, other, out = (k.argument(name, dtype, lanes) for name in ("x", "other", "out"))
+    chosen = k.argument("chosen", S32, lanes)
+    with k.vector(lanes) as lane:
+        mask = k.load(chosen, lane) > 0
+        old = k.fetch(x, lane, mask)
+        k.store(x, lane, k.const(dtype, 0))
+        k.store(out, lane, k.select(mask, old, k.fetch(other, lane)))
+    ones = np.ones(lanes, dtype.numpy)
+    assert check(k, ones, ones, np.zeros_like(ones), np.arange(lanes, dtype=np.int32) % 2)[2].all()

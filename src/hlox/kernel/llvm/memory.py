@@ -155,6 +155,8 @@ class _Reader:
         address = f"{pointer.type} align {place.element_alignment} {pointer.name}"
         text = f"call {nothing.type} @llvm.masked.load({address}, {spread}, {nothing})"
         wide = self._emit(text, spread.lanes, max(pointer.depth, spread.depth))
+        # LLVM would merge a select on the same mask with the load, at the select's place, even past a store.
+        wide = code.unary("freeze", wide)
         return code.shuffle([wide], [offset - low for offset in place.offsets])
 
     def _gather(self, mask: Value | None) -> Value:
