@@ -338,3 +338,29 @@ def test_a_masked_load_stays_before_a_store_to_its_memory(lanes, dtype):
         k.store(out, lane, k.select(mask, old, k.fetch(other, lane)))
     ones = np.ones(lanes, dtype.numpy)
     assert check(k, ones, ones, np.zeros_like(ones), np.arange(lanes, dtype=np.int32) % 2)[2].all()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_reads_and_writes_of_one_buffer_keep_their_order(seed):
+    """A few masks and places recur, since that is when LLVM merges, forwards and drops accesses."""
+    rng = random.Random(seed)
+    dtype, lanes = rng.choice(TYPES), rng.choice([2, 3, 4, 8, 12, 16, 32])
+    k = Builder(HOST)
+    table, x = k.argument("table", S32, 48), k.argument("x", dtype, 400)
+    out = k.argument("out", dtype, 4 * 12 * lanes)
+    with k.loop(4, kind=rng.choice([LoopKind.SERIAL, LoopKind.UNROLLED])) as i, k.vector(lanes) as lane:
+        masks = [random_mask(rng, k, i, lane, table) for _ in range(2)]
+        masks.append(~masks[0])
+        places = [lane * rng.choice([1, 1, 1, -1, 2]) + i * rng.choice([0, 1]) + 100 + n for n in range(3)]
+        values = [k.fetch(x, lane)]
+        for step in range(12):
+            mask, value = rng.choice(masks), values.pop(rng.randrange(len(values)))
+            values += [k.fetch(x, rng.choice(places), rng.choice(masks)) for _ in range(2)]
+            with k.when(rng.choice([*masks, k.const(PRED, True)])):
+                k.store(x, rng.choice(places), value)
+            pair = [values.pop(rng.randrange(len(values))), value]
+            k.store(out, (i * 12 + step) * lanes + lane, k.select(mask, *rng.sample(pair, 2)))
+            values.append(k.fetch(x, rng.choice(places), rng.choice(masks)))
+    data = np.random.default_rng(seed).integers(0, 2 if dtype is PRED else 100, 400).astype(dtype.numpy)
+    chances = np.random.default_rng(seed).integers(0, 100, 48).astype(np.int32)
+    check(k, chances, data, np.zeros(4 * 12 * lanes, dtype.numpy))
