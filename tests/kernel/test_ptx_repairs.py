@@ -1,4 +1,4 @@
-"""Integer programs that LLVM or NVIDIA's assembler would get wrong for the GPU."""
+"""Programs that LLVM or NVIDIA's assembler would get wrong for the GPU."""
 
 import re
 
@@ -36,7 +36,46 @@ def truth_as_float(bits):
     return case(f"s{bits}", steps, [1, 2, 3], [0, 0, 0])
 
 
+def low_bits_of_float(bits, kept):
+    """3.0 has no bit set in its lower half."""
+    steps = f"a = T add(x, x); b = s{bits}[3] bitcast-convert(a); ROOT y = u{kept}[3] convert(b)"
+    return case(f"f{bits}", steps, [1.5, 0, 1.5], [0, 0, 0])
+
+
+def shift_by_float():
+    steps = """a = s32[3] convert(x); b = f32[3] bitcast-convert(a); c = f32[3] add(b, b)
+      d = s32[3] bitcast-convert(c); e = T convert(d); ROOT y = T shift-left(one, e)"""
+    return case("s64", steps, [1, 0, 20], [4, 1, 2**40])
+
+
+def order_of_magnitude(steps, direction, bound):
+    steps += f"; k = f32[] constant({bound}); b = T broadcast(k), dimensions={{}}"
+    steps += f"; ROOT y = pred[3] compare(a, b), direction={direction}"
+    return case("f32", steps, [np.nan, -3, 0], [False, True, True])
+
+
+def saturation(kind):
+    steps = """zero = T subtract(one, one); p = pred[3] compare(x, one), direction=LT; a = T select(p, x, one)
+      q = pred[3] compare(a, zero), direction=GT; ROOT y = T select(q, a, zero)"""
+    return case(kind, steps, [np.nan, -3, 0.5], [1, 0, 0.5])
+
+
+LOW_BITS = {
+    f"low {kept} bits of f{bits}": low_bits_of_float(bits, kept)
+    for bits, kept in [(16, 8), (32, 8), (32, 16), (64, 8), (64, 32)]
+}
+ORDERINGS = {
+    "magnitude at least 0": order_of_magnitude("a = T abs(x)", "GE", 0),
+    "magnitude above -1": order_of_magnitude("a = T abs(x)", "GT", -1),
+    "negated magnitude below 2": order_of_magnitude("m = T abs(x); a = T negate(m)", "LT", 2),
+    "sum of magnitudes at least 0": order_of_magnitude("m = T abs(x); a = T add(m, one)", "GE", 0),
+}
+SATURATIONS = {f"saturation of {kind}": saturation(kind) for kind in ("f16", "bf16", "f32", "f64")}
 CASES = {
+    **LOW_BITS,
+    **ORDERINGS,
+    **SATURATIONS,
+    "shift by a float's bits": shift_by_float(),
     **{f"absolute of {bits} bits": sign_of_absolute(bits) for bits in (16, 32, 64)},
     "widened negation": case("s16", "a = T negate(x); ROOT y = s32[3] convert(a)", [-32768, 5, 0], [-32768, -5, 0]),
     "shifted negation": case(
@@ -75,7 +114,7 @@ def test_the_gpu_gets_the_right_value(body, argument, wanted, device):
 @each_case
 def test_the_assembler_never_sees_what_it_gets_wrong(body, argument, wanted, tmp_path):
     ptx = describe(parse(body), "cuda", "ptx")
-    assert not re.search(r"abs\.s|neg\.s(16|32)|(min|max)\.(s16|u16|s32)", ptx)
+    assert not re.search(r"abs\.s|neg\.s(16|32)|(min|max)\.(s16|u16|s32)|setp\.[lg][te]\.f32", ptx)
     assemble(ptx, tmp_path)
 
 
@@ -88,3 +127,15 @@ def test_a_shift_keeps_its_test_of_all_64_bits_of_the_count():
 def test_a_truth_that_is_read_as_a_float_is_no_plain_choice(bits):
     ptx = describe(parse(CASES[f"truth as f{bits}"][0]), "cuda", "ptx")
     assert re.search(rf"selp.b{bits} (%\w+), 2, 0, %\w+; shr", ptx)
+
+
+@pytest.mark.parametrize("name", [*LOW_BITS, "shift by a float's bits"])
+def test_a_float_is_copied_before_its_bits_are_resized(name):
+    ptx = describe(parse(CASES[name][0]), "cuda", "ptx")
+    assert re.search(r"(st\.global|shl\.b64)[^;]+, copy0;", ptx)
+
+
+@pytest.mark.parametrize("name", SATURATIONS)
+def test_the_upper_bound_of_a_saturation_comes_from_memory(name):
+    ptx = describe(parse(CASES[name][0]), "cuda", "ptx")
+    assert re.search(r"ld\.const\.b\d+ (%?\w+), .*(min|setp)\.[^;]+, \1;", ptx, re.DOTALL)

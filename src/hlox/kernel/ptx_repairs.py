@@ -1,33 +1,64 @@
 """Keeps from NVIDIA's assembler the valid PTX that it is known to get wrong.
 
 The repairs work on LLVM's output, because LLVM makes these instructions out of others by itself.
-Each fault was seen in driver 580, on Hopper.
+Each fault was seen in driver 580, on Hopper. "It" below is the assembler.
 """
 
 from __future__ import annotations
 
 import re
 
-_INTEGER_OP = re.compile(r"(?<=\t)(abs|neg|min|max)\.([su])(16|32|64)\s+([^;]+);")
-_ONE_OR_ZERO = re.compile(
-    r"(?<=\t)selp\.[bf](16|32)\s+(%\w+), (?:0f|0x)?0*([01]), (?:0f|0x)?0*([01]), (%\w+);"
-)
-_CONVERTED_FLOAT = re.compile(r"\tcvt\.\S+\.b?f(?:16|32)\s+%\w+, (%\w+);")
+_REGISTER_BITS = {"rs": 16, "r": 32, "rd": 64}
+_OPPOSITE = {"lt": "geu", "le": "gtu", "gt": "leu", "ge": "ltu"}
+_ONES = {"3C00": 16, "3C003C00": 32, "3F800000": 32, "3FF0000000000000": 64}
+"""The bits of 1.0 as an f16, a pair of them, an f32 and an f64."""
 
 
 def repaired(ptx: str) -> str:
     """The same program in other instructions, and under a later version.
 
-    The assembler can drop a term from a pair of 16-bit sums (add.s16x2), which LLVM forms from PTX 8.0 on.
+    It can drop a term from a pair of 16-bit sums (add.s16x2), which LLVM forms from PTX 8.0 on.
     So the target holds LLVM to 7.8, though our vector atomics need 8.1.
     """
-    ptx = _INTEGER_OP.sub(_respelt, ptx).replace(".version 7.8", ".version 8.1", 1)
-    return ".entry".join(map(_hiding_truths, ptx.split(".entry")))
+    kernels = ptx.replace(".version 7.8", ".version 8.1", 1).split(".entry")
+    for repair in (_respell_integer_ops, _hide_truths, _copy_resized_operands, _hide_ones, _negate_orderings):
+        kernels = [repair(kernel) for kernel in kernels]
+    ptx = ".entry".join(kernels)
+    ones = "".join(
+        f"\n.const .b{bits} $one_{digits} = 0x{digits};"
+        for digits, bits in _ONES.items()
+        if f"[$one_{digits}]" in ptx
+    )
+    return ptx.replace(".address_size 64", f".address_size 64{ones}", 1)
 
 
-def _hiding_truths(kernel: str) -> str:
+def _respell_integer_ops(kernel: str) -> str:
+    def respelt(instruction: re.Match[str]) -> str:
+        op, sign, bits, operands = instruction.groups()
+        match op, sign + bits, operands.split(", "):
+            case "abs", _, [result, x]:
+                # It takes the result never to be negative, though that of the most negative number is.
+                return (
+                    f"{{ .reg .b{bits} sign; shr.s{bits} sign, {x}, {int(bits) - 1}; "
+                    f"add.s{bits} {result}, {x}, sign; xor.b{bits} {result}, {result}, sign; }}"
+                )
+            case "neg", "s16" | "s32", [result, x]:
+                # It folds a negation into users that cannot take one: a widening, or a sum with a right shift.
+                return f"not.b{bits} {result}, {x}; add.s{bits} {result}, {result}, 1;"
+            case "min" | "max", "s16" | "u16" | "s32", [result, x, y]:
+                # It drops a negation from max(max(a, -b), c), and takes max(a, b) == b from the wrong 16 bits.
+                return (
+                    f"{{ .reg .pred first; setp.{'lt' if op == 'min' else 'gt'}.{sign}{bits} first, {x}, {y}; "
+                    f"selp.b{bits} {result}, {x}, {y}, first; }}"
+                )
+        return instruction[0]
+
+    return re.sub(r"(?<=\t)(abs|neg|min|max)\.([su])(16|32|64)\s+([^;]+);", respelt, kernel)
+
+
+def _hide_truths(kernel: str) -> str:
     """It converts a choice of the bits 1 or 0 as an integer, even where they are the least float."""
-    converted = set(_CONVERTED_FLOAT.findall(kernel))
+    converted = set(re.findall(r"\tcvt\.\S+\.b?f(?:16|32)\s+%\w+, (%\w+);", kernel))
 
     def halved(choice: re.Match[str]) -> str:
         bits, result, first, second, condition = choice.groups()
@@ -36,25 +67,69 @@ def _hiding_truths(kernel: str) -> str:
         doubled = f"selp.b{bits} {result}, {2 * int(first)}, {2 * int(second)}, {condition};"
         return f"{doubled} shr.u{bits} {result}, {result}, 1;"
 
-    return _ONE_OR_ZERO.sub(halved, kernel)
+    truth = r"(?:0f|0x)?0*([01])"
+    return re.sub(rf"(?<=\t)selp\.[bf](16|32)\s+(%\w+), {truth}, {truth}, (%\w+);", halved, kernel)
 
 
-def _respelt(instruction: re.Match[str]) -> str:
-    op, sign, bits, operands = instruction.groups()
-    match op, sign + bits, operands.split(", "):
-        case "abs", _, [result, x]:
-            # It takes the result never to be negative, though that of the most negative number is.
-            return (
-                f"{{ .reg .b{bits} sign; shr.s{bits} sign, {x}, {int(bits) - 1}; "
-                f"add.s{bits} {result}, {x}, sign; xor.b{bits} {result}, {result}, sign; }}"
-            )
-        case "neg", "s16" | "s32", [result, x]:
-            # It folds a negation into users that cannot take one: a widening, or a sum with a right shift.
-            return f"not.b{bits} {result}, {x}; add.s{bits} {result}, {result}, 1;"
-        case "min" | "max", "s16" | "u16" | "s32", [result, x, y]:
-            # It drops a negation from max(max(a, -b), c), and takes max(a, b) == b from the wrong 16 bits.
-            return (
-                f"{{ .reg .pred first; setp.{'lt' if op == 'min' else 'gt'}.{sign}{bits} first, {x}, {y}; "
-                f"selp.b{bits} {result}, {x}, {y}, first; }}"
-            )
-    return instruction[0]
+def _copy_resized_operands(kernel: str) -> str:
+    """It resizes what a narrow store takes, and the count of a 64-bit shift, by value if a float op wrote it.
+
+    A copy of the bits has no such type, and costs nothing.
+    """
+
+    def on_copies(instruction: re.Match[str], wider_than: int) -> str:
+        copies: list[str] = []
+
+        def copied(register: re.Match[str]) -> str:
+            bits, name = _REGISTER_BITS[register[1]], f"copy{len(copies)}"
+            if bits <= wider_than:
+                return register[0]
+            copies.append(f".reg .b{bits} {name}; mov.b{bits} {name}, {register[0]};")
+            return name
+
+        operands = re.sub(r"%(rs|rd|r)\d+", copied, instruction["operands"])
+        return f"{{ {' '.join(copies)} {instruction['start']}{operands}; }}" if copies else instruction[0]
+
+    store = r"(?<=\t)(?P<start>st\.\S+\.[bu](?P<bits>8|16|32)\s+\[[^]]+\], )(?P<operands>[^;]+);"
+    shift = r"(?<=\t)(?P<start>sh[lr]\.[bsu]64\s+[^,]+, [^,]+, )(?P<operands>%r\d+);"
+    kernel = re.sub(store, lambda found: on_copies(found, int(found["bits"])), kernel)
+    return re.sub(shift, lambda found: on_copies(found, 0), kernel)
+
+
+def _hide_ones(kernel: str) -> str:
+    """It turns max(min(x, 1), 0) into a saturation, which makes a NaN 0 and not 1. It does so with selects too.
+
+    So a 1 that could be such a bound is read from constant memory.
+    """
+    bounding = r"(?<=\t)(?:min|setp\.[lg][te]u?)\.f(?:16|16x2|32|64)\s+[^,]+, ([^;]+);"
+    bounds = {operand for operands in re.findall(bounding, kernel) for operand in operands.split(", ")}
+
+    def loaded(move: re.Match[str]) -> str:
+        bits, result, hexadecimal, decimal = move.groups()
+        digits = hexadecimal or f"{int(decimal):X}"
+        if result not in bounds or _ONES.get(digits) != int(bits):
+            return move[0]
+        return f"ld.const.b{bits} {result}, [$one_{digits}];"
+
+    def after_a_load(instruction: re.Match[str]) -> str:
+        literal = re.search(r"0[fd](\w+)", instruction[1])
+        if not literal or not (bits := _ONES.get(literal[1])):
+            return instruction[0]
+        load = f".reg .b{bits} one; ld.const.b{bits} one, [$one_{literal[1]}];"
+        return f"{{ {load}\t{instruction[0].replace(literal[0], 'one')} }}"
+
+    kernel = re.sub(r"(?<=\t)mov\.b(16|32|64)\s+(%\w+), (?:0[xfd](\w+)|(\d+));", loaded, kernel)
+    return re.sub(bounding, after_a_load, kernel)
+
+
+def _negate_orderings(kernel: str) -> str:
+    """It decides abs(x) >= 0 and the like from the operand's range, as if no NaN could be there.
+
+    It leaves alone the opposite comparison, which holds for a NaN, and the negation costs nothing.
+    """
+
+    def negated(comparison: re.Match[str]) -> str:
+        direction, result, operands = comparison.groups()
+        return f"setp.{_OPPOSITE[direction]}.f32 {result}, {operands}; not.pred {result}, {result};"
+
+    return re.sub(r"(?<=\t)setp\.([lg][te])\.f32\s+(%\w+), ([^;]+);", negated, kernel)
