@@ -1,6 +1,7 @@
 """Programs of many short, exact formulas, on every triple of an integer type's edge values.
 
 They test the peephole rules of LLVM and of NVIDIA's assembler, which a large program meets only now and then.
+One in three is compiled as `strict`, and so can have float arithmetic too.
 """
 
 import numpy as np
@@ -19,6 +20,13 @@ FORMULAS = 40
 BOUNDS = (0.0, 0.0, 1.0, 2.0, 0.5, 127.0, 128.0, 255.0, 32768.0, np.inf)
 """A float formula's constants are one of these and its negative, since many rules need to see a constant twice."""
 COMMON_OPS = ("add", "subtract", "maximum", "minimum")
+ROUNDED_OPS = ("add", "add", "subtract", "subtract", "multiply", "multiply", "multiply", "divide", "sqrt")
+
+
+class Formulas(Program):
+    def __init__(self, seed):
+        super().__init__(np.random.default_rng(seed), 1)
+        self.strict = seed % 3 == 2
 
 
 def edge_values(dtype):
@@ -29,7 +37,7 @@ def edge_values(dtype):
 
 
 def generate_formulas(seed):
-    p = Program(np.random.default_rng(seed), 1)
+    p = Formulas(seed)
     dtype = p.choose(TYPES)
     arguments = [grid.ravel() for grid in np.meshgrid(*[edge_values(dtype)] * 3)]
     leaves = [p.b.parameter(Shape(dtype, argument.shape)) for argument in arguments]
@@ -37,7 +45,7 @@ def generate_formulas(seed):
     entry = p.b.finish(p.b.tuple(*results))
     remove_dead_code(entry)
     module = Module(f"formulas_{seed}", entry)
-    return Case(str(module), arguments, [0] * FORMULAS, {"donate": ()})
+    return Case(str(module), arguments, [0] * FORMULAS, {"donate": (), "strict": p.strict})
 
 
 def _integer(p, leaves, dtype, depth):
@@ -94,6 +102,11 @@ def _float(p, leaves, dtype, depth, bound):
             return b.convert(_integer(p, leaves, p.choose(TYPES), depth - 1), dtype)
         bits = _integer(p, leaves, dtypes.signed(dtype.bits), depth - 1)
         return b.op("bitcast-convert", bits, shape=bits.shape.with_dtype(dtype))
+    if p.strict and p.chance(0.4):
+        opcode, x = p.choose(ROUNDED_OPS), operand()
+        if opcode == "sqrt":
+            return b.op(opcode, x)
+        return b.op(opcode, *p.shuffled([x, x if p.chance(0.2) else operand_or_constant()]))
     match p.integer(0, 7):
         case 0 | 1:
             return b.op(p.choose(("negate", "abs", "sign", "floor", "ceil", "round-nearest-even")), operand())
