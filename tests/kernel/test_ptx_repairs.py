@@ -60,6 +60,14 @@ def saturation(kind):
     return case(kind, steps, [np.nan, -3, 0.5], [1, 0, 0.5])
 
 
+def one_or_negative_zero(sign):
+    """The maximum is a float op that reads the choice, and keeps it."""
+    steps = f"""k = f32[] constant({sign}1); a = T broadcast(k), dimensions={{}}
+      z = f32[] constant(-0); b = T broadcast(z), dimensions={{}}; p = pred[3] compare(x, r), direction=GT
+      c = T select(p, a, b); d = T maximum(c, x); ROOT y = s32[3] bitcast-convert(d)"""
+    return case("f32", steps, [-2, -3, -4], np.float32([f"{sign}1", -0.0, -0.0]).view(np.int32).tolist())
+
+
 LOW_BITS = {
     f"low {kept} bits of f{bits}": low_bits_of_float(bits, kept)
     for bits, kept in [(16, 8), (32, 8), (32, 16), (64, 8), (64, 32)]
@@ -75,6 +83,7 @@ CASES = {
     **LOW_BITS,
     **ORDERINGS,
     **SATURATIONS,
+    **{f"{sign}1 or -0": one_or_negative_zero(sign) for sign in "+-"},
     "shift by a float's bits": shift_by_float(),
     **{f"absolute of {bits} bits": sign_of_absolute(bits) for bits in (16, 32, 64)},
     "widened negation": case("s16", "a = T negate(x); ROOT y = s32[3] convert(a)", [-32768, 5, 0], [-32768, -5, 0]),
@@ -115,6 +124,7 @@ def test_the_gpu_gets_the_right_value(body, argument, wanted, device):
 def test_the_assembler_never_sees_what_it_gets_wrong(body, argument, wanted, tmp_path):
     ptx = describe(parse(body), "cuda", "ptx")
     assert not re.search(r"abs\.s|neg\.s(16|32)|(min|max)\.(s16|u16|s32)|setp\.[lg][te]\.f32", ptx)
+    assert not re.search(r"selp\.f32[^;]+0f80000000", ptx)
     assemble(ptx, tmp_path)
 
 

@@ -21,7 +21,7 @@ def repaired(ptx: str) -> str:
     So the target holds LLVM to 7.8, though our vector atomics need 8.1.
     """
     kernels = ptx.replace(".version 7.8", ".version 8.1", 1).split(".entry")
-    for repair in (_respell_integer_ops, _hide_truths, _copy_resized_operands, _hide_ones, _negate_orderings):
+    for repair in _REPAIRS:
         kernels = [repair(kernel) for kernel in kernels]
     ptx = ".entry".join(kernels)
     ones = "".join(
@@ -133,3 +133,23 @@ def _negate_orderings(kernel: str) -> str:
         return f"setp.{_OPPOSITE[direction]}.f32 {result}, {operands}; not.pred {result}, {result};"
 
     return re.sub(r"(?<=\t)setp\.([lg][te])\.f32\s+(%\w+), ([^;]+);", negated, kernel)
+
+
+def _choose_negative_zeros_as_bits(kernel: str) -> str:
+    """It computes a choice of the floats 1 or -0, or of -1 or -0, from the condition, and so gets +0."""
+    zeros = {"0f80000000", *re.findall(r"\tmov\.b32\s+(%\w+), (?:0f80000000|-2147483648);", kernel)}
+
+    def as_bits(choice: re.Match[str]) -> str:
+        return choice[0] if zeros.isdisjoint(choice[2].split(", ")) else f"selp.b32{choice[1]}{choice[2]};"
+
+    return re.sub(r"(?<=\t)selp\.f32(\s+%\w+, )([^;]+);", as_bits, kernel)
+
+
+_REPAIRS = (
+    _respell_integer_ops,
+    _hide_truths,
+    _copy_resized_operands,
+    _hide_ones,
+    _negate_orderings,
+    _choose_negative_zeros_as_bits,
+)
