@@ -68,6 +68,12 @@ def one_or_negative_zero(sign):
     return case("f32", steps, [-2, -3, -4], np.float32([f"{sign}1", -0.0, -0.0]).view(np.int32).tolist())
 
 
+def narrow_choice_of_zero(kind):
+    steps = """zero = T subtract(one, one); p = pred[3] compare(x, zero), direction=LT; a = T select(p, x, zero)
+      b = f32[3] convert(a); ROOT y = s32[3] bitcast-convert(b)"""
+    return case(kind, steps, [-0.0, -2, 5], [0, -(2**30), 0])
+
+
 LOW_BITS = {
     f"low {kept} bits of f{bits}": low_bits_of_float(bits, kept)
     for bits, kept in [(16, 8), (32, 8), (32, 16), (64, 8), (64, 32)]
@@ -79,12 +85,22 @@ ORDERINGS = {
     "sum of magnitudes at least 0": order_of_magnitude("m = T abs(x); a = T add(m, one)", "GE", 0),
 }
 SATURATIONS = {f"saturation of {kind}": saturation(kind) for kind in ("f16", "bf16", "f32", "f64")}
+NARROW_ZEROS = {f"choice of zero in {kind}": narrow_choice_of_zero(kind) for kind in ("f16", "bf16")}
 CASES = {
+    **NARROW_ZEROS,
     **LOW_BITS,
     **ORDERINGS,
     **SATURATIONS,
     **{f"{sign}1 or -0": one_or_negative_zero(sign) for sign in "+-"},
     "shift by a float's bits": shift_by_float(),
+    "widened quotient": case(
+        "s64",
+        """a = u32[3] convert(x); b = u16[3] convert(a); c = u32[3] convert(b); k = u32[] constant(7)
+          d = u32[3] broadcast(k), dimensions={}; e = u32[3] divide(c, d); f = T convert(e)
+          ROOT y = T subtract(f, r)""",
+        [0, 2**32, 70],
+        [-70, -(2**32), 10],
+    ),
     **{f"absolute of {bits} bits": sign_of_absolute(bits) for bits in (16, 32, 64)},
     "widened negation": case("s16", "a = T negate(x); ROOT y = s32[3] convert(a)", [-32768, 5, 0], [-32768, -5, 0]),
     "shifted negation": case(
@@ -149,3 +165,13 @@ def test_a_float_is_copied_before_its_bits_are_resized(name):
 def test_the_upper_bound_of_a_saturation_comes_from_memory(name):
     ptx = describe(parse(CASES[name][0]), "cuda", "ptx")
     assert re.search(r"ld\.const\.b\d+ (%?\w+), .*(min|setp)\.[^;]+, \1;", ptx, re.DOTALL)
+
+
+def test_the_high_half_of_a_product_is_not_widened_in_place():
+    ptx = describe(parse(CASES["widened quotient"][0]), "cuda", "ptx")
+    assert "mul.wide.u32 whole" in ptx
+
+
+@pytest.mark.parametrize("name", NARROW_ZEROS)
+def test_a_narrow_choice_of_zero_does_not_become_a_minimum(name):
+    assert "min." not in describe(parse(CASES[name][0]), "cuda", "ptx")

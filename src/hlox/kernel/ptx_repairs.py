@@ -145,6 +145,19 @@ def _choose_negative_zeros_as_bits(kernel: str) -> str:
     return re.sub(r"(?<=\t)selp\.f32(\s+%\w+, )([^;]+);", as_bits, kernel)
 
 
+def _widen_high_products(kernel: str) -> str:
+    """It loses a carry when it subtracts 64 bits from the high half of a product, such as a quotient by 7."""
+    widened = set(re.findall(r"\tcvt\.[su]64\.[su]32\s+%\w+, (%\w+);", kernel))
+
+    def whole(product: re.Match[str]) -> str:
+        result, operands = product.groups()
+        if result not in widened:
+            return product[0]
+        return f"{{ .reg .b64 whole; mul.wide.u32 whole, {operands}; mov.b64 {{_, {result}}}, whole; }}"
+
+    return re.sub(r"(?<=\t)mul\.hi\.u32\s+(%\w+), ([^;]+);", whole, kernel)
+
+
 _REPAIRS = (
     _respell_integer_ops,
     _hide_truths,
@@ -152,4 +165,5 @@ _REPAIRS = (
     _hide_ones,
     _negate_orderings,
     _choose_negative_zeros_as_bits,
+    _widen_high_products,
 )

@@ -77,7 +77,7 @@ def _abs(code: Code, expr: Expr, a: Value) -> Value:
 
 
 def _pick(code: Code, comparison: str, a: Value, b: Value) -> Value:
-    return code.select(code.binary(f"fcmp {comparison}", a, b, "i1"), a, b)
+    return code.select(code.order(comparison, a, b), a, b)
 
 
 @_rule("min", "max")
@@ -190,8 +190,10 @@ def _shift(code: Code, expr: Expr, a: Value, b: Value) -> Value:
 @_rule("lt", "le", "eq", "ne")
 def _compare(code: Code, expr: Expr, a: Value, b: Value) -> Value:
     op, dtype = expr.op, expr.args[0].dtype
+    if dtype.is_float and op in ("lt", "le"):
+        return code.order(f"o{op}", a, b)
     if dtype.is_float:
-        return code.binary("fcmp une" if op == "ne" else f"fcmp o{op}", a, b, "i1")
+        return code.binary("fcmp une" if op == "ne" else "fcmp oeq", a, b, "i1")
     sign = "" if op in ("eq", "ne") else "s" if dtype.is_signed else "u"
     return _fold(getattr(operator, op), a, b) or code.binary(f"icmp {sign}{op}", a, b, "i1")
 
@@ -212,7 +214,7 @@ def _hidden_bound(code: Code, bound: Value) -> Value:
 
     It can find the first through variables and casts, and a constant in disguise, so every clamp hides its bound.
     """
-    return code.fence(code.hiding_zero(bound))
+    return code.fence(bound)
 
 
 def _may_compare(test: Expr, bound: Expr) -> bool:

@@ -237,15 +237,22 @@ class Code:
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         if condition.known and condition.lanes == 1:
             return a if condition.known[0] else b
-        a, b = self.hiding_zero(a), self.hiding_zero(b)
         lanes = max(condition.lanes, a.lanes, b.lanes)
         a, b = self.splat(a, lanes), self.splat(b, lanes)
         return self.pure(
             f"select {condition}, {a}, {b}", a.scalar, lanes, max(condition.depth, a.depth, b.depth)
         )
 
-    def hiding_zero(self, value: Value) -> Value:
-        """LLVM turns `x < 0 ? x : 0` into the processor's minimum, which only on x86 gives 0 for -0."""
+    def order(self, predicate: str, a: Value, b: Value) -> Value:
+        """Whether one float is below or above another, by one of `fcmp`'s predicates.
+
+        LLVM turns `x < 0 ? x : 0` into the processor's minimum, which only on x86 gives 0 for -0. It finds
+        that select in any type and through casts, so it is the comparison that hides its zero.
+        """
+        return self.binary(f"fcmp {predicate}", self._hiding_zero(a), self._hiding_zero(b), "i1")
+
+    def _hiding_zero(self, value: Value) -> Value:
+        """The same float, but off x86 LLVM cannot see that it is a constant zero."""
         if self.is_x86 or value.name not in _FLOAT_ZEROS:
             return value
         bits = self.opaque(integer("i32", _FLOAT_ZEROS[value.name]))
