@@ -69,9 +69,10 @@ def one_or_negative_zero(sign):
 
 
 def narrow_choice_of_zero(kind):
-    steps = """zero = T subtract(one, one); p = pred[3] compare(x, zero), direction=LT; a = T select(p, x, zero)
-      b = f32[3] convert(a); ROOT y = s32[3] bitcast-convert(b)"""
-    return case(kind, steps, [-0.0, -2, 5], [0, -(2**30), 0])
+    steps = f"""k = {kind}[] constant(0); zero = T broadcast(k), dimensions={{}}
+      p = pred[3] compare(x, zero), direction=LT; a = T select(p, x, zero)
+      ROOT y = f32[3] convert(a)"""
+    return case(kind, steps, [-0.0, -2, 5], [0, -2, 0])
 
 
 LOW_BITS = {
@@ -133,7 +134,9 @@ each_case = pytest.mark.parametrize(("body", "argument", "wanted"), CASES.values
 def test_the_gpu_gets_the_right_value(body, argument, wanted, device):
     module = parse(body)
     x = np.array(argument, module.entry.parameters[0].shape.dtype.numpy)
-    assert np.asarray(hlox.compile(module, device)(x)).tolist() == wanted
+    y = np.asarray(hlox.compile(module, device)(x))
+    assert y.tolist() == wanted
+    assert np.signbit(y).tolist() == np.signbit(wanted).tolist()
 
 
 @each_case
