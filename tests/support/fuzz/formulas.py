@@ -20,6 +20,7 @@ FORMULAS = 40
 BOUNDS = (0.0, 0.0, 1.0, 2.0, 0.5, 127.0, 128.0, 255.0, 32768.0, np.inf)
 """A float formula's constants are one of these and its negative, since many rules need to see a constant twice."""
 COMMON_OPS = ("add", "subtract", "maximum", "minimum")
+EXACT_UNARY_OPS = ("negate", "abs", "sign", "floor", "ceil", "round-nearest-even", "round-nearest-afz")
 ROUNDED_OPS = ("add", "add", "subtract", "subtract", "multiply", "multiply", "multiply", "divide", "sqrt")
 
 
@@ -61,7 +62,7 @@ def _integer(p, leaves, dtype, depth):
 
     if depth <= 0:
         return b.convert(p.choose(leaves), dtype)
-    match p.integer(0, 12):
+    match p.integer(0, 13):
         case 0 | 1:
             return b.op(p.choose(("negate", "negate", "abs") if dtype.is_signed else ("negate",)), operand())
         case 2:
@@ -80,6 +81,11 @@ def _integer(p, leaves, dtype, depth):
         case 7 | 8:
             x = _float(p, leaves, p.choose(FLOATS), depth, p.choose(BOUNDS))
             return b.convert(_bits_unless_nan(b, x) if p.chance(0.5) else x, dtype)
+        case 9:
+            test = _test(p, leaves, depth - 1)
+            return (
+                b.convert(test, dtype) if p.chance(0.4) else b.select(test, operand(), operand_or_constant())
+            )
     opcode = p.choose(COMMON_OPS if p.chance(0.4) else INTEGER_OPS)
     return b.op(opcode, *p.shuffled([operand(), operand_or_constant()]))
 
@@ -107,9 +113,9 @@ def _float(p, leaves, dtype, depth, bound):
         if opcode == "sqrt":
             return b.op(opcode, x)
         return b.op(opcode, *p.shuffled([x, x if p.chance(0.2) else operand_or_constant()]))
-    match p.integer(0, 7):
+    match p.integer(0, 9):
         case 0 | 1:
-            return b.op(p.choose(("negate", "abs", "sign", "floor", "ceil", "round-nearest-even")), operand())
+            return b.op(p.choose(EXACT_UNARY_OPS), operand())
         case 2 | 3 | 4:
             x, y = operand(), operand_or_constant()
             test = b.compare(p.choose(DIRECTIONS), x, y)
@@ -119,7 +125,31 @@ def _float(p, leaves, dtype, depth, bound):
             return b.select(test, *p.shuffled([x, y if p.chance(0.7) else operand_or_constant()]))
         case 5:
             return b.convert(operand(p.choose(FLOATS)), dtype)
+        case 6:
+            test = _test(p, leaves, depth - 1)
+            if p.chance(0.3):
+                return b.convert(test, dtype)
+            return b.select(test, operand_or_constant(), operand_or_constant())
+        case 7:
+            return b.op("clamp", operand_or_constant(), operand(), operand_or_constant())
     return b.op(p.choose(("maximum", "minimum")), *p.shuffled([operand(), operand_or_constant()]))
+
+
+def _test(p, leaves, depth):
+    """A condition on values of any type, which have nothing to do with those that it chooses between."""
+    b = p.b
+    if depth > 0 and p.chance(0.25):
+        return b.op(p.choose(("and", "or", "xor")), _test(p, leaves, depth - 1), _test(p, leaves, depth - 1))
+    if p.chance(0.4):
+        dtype = p.choose(TYPES)
+        x, fixed = _integer(p, leaves, dtype, depth - 1), p.choose(edge_values(dtype))
+    else:
+        dtype, bound = p.choose(FLOATS), p.choose(BOUNDS)
+        x, fixed = _float(p, leaves, dtype, depth, bound), p.choose((bound, -bound))
+        if p.chance(0.15):
+            return b.op("is-finite", x)
+    y = b.broadcast(b.constant(np.asarray(fixed, dtype.numpy)), x.shape.dims)
+    return b.compare(p.choose(DIRECTIONS), x, y if p.chance(0.7) else b.convert(p.choose(leaves), dtype))
 
 
 def _bits_unless_nan(b, x):
