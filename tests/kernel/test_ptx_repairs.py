@@ -7,6 +7,7 @@ import pytest
 
 import hlox
 from hlox.compiler import describe
+from hlox.kernel.ptx_repairs import repaired
 from support.gpu import assemble, on_both, parse
 
 
@@ -34,6 +35,12 @@ def truth_as_float(bits):
     steps = f"""p = pred[3] compare(x, r), direction=NE; a = T convert(p); b = f{bits}[3] bitcast-convert(a)
       c = f{bits}[3] floor(b); d = f{bits}[3] sign(c); ROOT y = T convert(d)"""
     return case(f"s{bits}", steps, [1, 2, 3], [0, 0, 0])
+
+
+def bits_of_truth():
+    steps = """p = pred[3] compare(x, one), direction=GT; q = pred[3] compare(r, one), direction=GT
+      t = pred[3] or(p, q); a = f32[3] convert(t); b = T bitcast-convert(a); ROOT y = u64[3] convert(b)"""
+    return case("s32", steps, [-5, -3, 2], [0x3F800000, 0, 0x3F800000])
 
 
 def low_bits_of_float(bits, kept):
@@ -87,7 +94,12 @@ ORDERINGS = {
 }
 SATURATIONS = {f"saturation of {kind}": saturation(kind) for kind in ("f16", "bf16", "f32", "f64")}
 NARROW_ZEROS = {f"choice of zero in {kind}": narrow_choice_of_zero(kind) for kind in ("f16", "bf16")}
+TRUTHS = {
+    **{f"truth as f{bits}": truth_as_float(bits) for bits in (16, 32)},
+    "bits of a true float": bits_of_truth(),
+}
 CASES = {
+    **TRUTHS,
     **NARROW_ZEROS,
     **LOW_BITS,
     **ORDERINGS,
@@ -118,7 +130,6 @@ CASES = {
         [8, 0, 3],
         [255, 0, 255],
     ),
-    **{f"truth as f{bits}": truth_as_float(bits) for bits in (16, 32)},
     "wide count": case(
         "s64",
         "a = T shift-right-arithmetic(one, x); b = T shift-left(r, x); ROOT y = T add(a, b)",
@@ -152,10 +163,28 @@ def test_a_shift_keeps_its_test_of_all_64_bits_of_the_count():
     assert len(re.findall(r"selp|min\.u64", ptx)) == 2
 
 
-@pytest.mark.parametrize("bits", [16, 32])
-def test_a_truth_that_is_read_as_a_float_is_no_plain_choice(bits):
-    ptx = describe(parse(CASES[f"truth as f{bits}"][0]), "cuda", "ptx")
-    assert re.search(rf"selp.b{bits} (%\w+), 2, 0, %\w+; shr", ptx)
+@pytest.mark.parametrize("name", TRUTHS)
+def test_a_truth_whose_bits_are_read_anew_is_hidden(name):
+    assert "[$bits_0]" in describe(parse(CASES[name][0]), "cuda", "ptx")
+
+
+@pytest.mark.parametrize(
+    ("steps", "hidden"),
+    [
+        (["selp.f32 %r1, 0f3F800000, 0f00000000, %p1", "setp.ne.b32 %p2, %r1, 1"], "%r1"),
+        (["cvt.rn.f16.u32 %rs1, %r1", "cvt.s16.s8 %rs2, %rs1"], "%rs1"),
+        (["cvt.rn.f32.u32 %r2, %r1", "cvt.f64.f32 %rd1, %r2", "cvt.u32.u64 %r3, %rd1"], "%rd1"),
+        (["selp.b16 %rs1, -1, 0, %p1", "cvt.s32.s16 %r1, %rs1", "setp.nan.f32 %p2, %r1, %r1"], "%r1"),
+    ],
+)
+def test_a_truth_is_hidden_where_its_type_changes(steps, hidden):
+    ptx = repaired("".join(f"\t{step};\n" for step in steps))
+    assert re.findall(r"or\.b\d+ (%\w+), \1, zero", ptx) == [hidden]
+
+
+def test_a_mask_that_is_only_converted_is_left_alone():
+    steps = "p = pred[3] compare(x, r), direction=GT; a = T convert(p); ROOT y = T multiply(a, x)"
+    assert "ld.const" not in describe(parse(case("f32", steps, [], [])[0]), "cuda", "ptx")
 
 
 @pytest.mark.parametrize("name", [*LOW_BITS, "shift by a float's bits"])

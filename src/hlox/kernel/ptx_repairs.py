@@ -24,12 +24,12 @@ def repaired(ptx: str) -> str:
     for repair in _REPAIRS:
         kernels = [repair(kernel) for kernel in kernels]
     ptx = ".entry".join(kernels)
-    ones = "".join(
-        f"\n.const .b{bits} $one_{digits} = 0x{digits};"
-        for digits, bits in _ONES.items()
-        if f"[$one_{digits}]" in ptx
+    constants = "".join(
+        f"\n.const .b{bits} $bits_{digits} = 0x{digits};"
+        for digits, bits in {"0": 64, **_ONES}.items()
+        if f"[$bits_{digits}]" in ptx
     )
-    return ptx.replace(".address_size 64", f".address_size 64{ones}", 1)
+    return ptx.replace(".address_size 64", f".address_size 64{constants}", 1)
 
 
 def _respell_integer_ops(kernel: str) -> str:
@@ -57,18 +57,35 @@ def _respell_integer_ops(kernel: str) -> str:
 
 
 def _hide_truths(kernel: str) -> str:
-    """It converts a choice of the bits 1 or 0 as an integer, even where they are the least float."""
-    converted = set(re.findall(r"\tcvt\.\S+\.b?f(?:16|32)\s+%\w+, (%\w+);", kernel))
+    """It follows a 1 or 0 through conversions and comparisons as a truth, even where they read its bits anew.
 
-    def halved(choice: re.Match[str]) -> str:
-        bits, result, first, second, condition = choice.groups()
-        if result not in converted:
-            return choice[0]
-        doubled = f"selp.b{bits} {result}, {2 * int(first)}, {2 * int(second)}, {condition};"
-        return f"{doubled} shr.u{bits} {result}, {result}, 1;"
+    So a zero from memory is or-ed into any that is made as a float and read as an integer, or the other way round.
+    Any float that was converted from an integer may be one.
+    """
+    is_float: dict[str, bool] = {}
+    reread: set[str] = set()
+    instruction = r"(?<=\t)(selp|cvt|setp)\.(\S+)\s+(%(rs|rd|r|p)\d+), ([^;]+);"
+    for op, suffixes, result, _, text in re.findall(instruction, kernel):
+        operands = text.split(", ")
+        if op == "selp":
+            if all(re.fullmatch(r"-1|(0[fdx])?0*[01]", choice) for choice in operands[:2]):
+                is_float[result] = False
+            elif all(re.fullmatch(r"0[fd](0+|[3B]F[8F]0+)", choice) for choice in operands[:2]):
+                is_float[result] = True
+            continue
+        writes_float, reads_float = (bool(re.match(r"b?f\d", suffix)) for suffix in suffixes.split(".")[-2:])
+        reread.update(operand for operand in operands if is_float.get(operand, reads_float) != reads_float)
+        if op == "cvt" and (is_float.get(operands[0]) == reads_float or (writes_float and not reads_float)):
+            is_float[result] = writes_float
 
-    truth = r"(?:0f|0x)?0*([01])"
-    return re.sub(rf"(?<=\t)selp\.[bf](16|32)\s+(%\w+), {truth}, {truth}, (%\w+);", halved, kernel)
+    def hidden(writer: re.Match[str]) -> str:
+        result, bits = writer[3], _REGISTER_BITS.get(writer[4])
+        if result not in reread:
+            return writer[0]
+        zero = f".reg .b{bits} zero; ld.const.b{bits} zero, [$bits_0];"
+        return f"{writer[0]} {{ {zero} or.b{bits} {result}, {result}, zero; }}"
+
+    return re.sub(instruction, hidden, kernel)
 
 
 def _copy_resized_operands(kernel: str) -> str:
@@ -109,13 +126,13 @@ def _hide_ones(kernel: str) -> str:
         digits = hexadecimal or f"{int(decimal):X}"
         if result not in bounds or _ONES.get(digits) != int(bits):
             return move[0]
-        return f"ld.const.b{bits} {result}, [$one_{digits}];"
+        return f"ld.const.b{bits} {result}, [$bits_{digits}];"
 
     def after_a_load(instruction: re.Match[str]) -> str:
         literal = re.search(r"0[fd](\w+)", instruction[1])
         if not literal or not (bits := _ONES.get(literal[1])):
             return instruction[0]
-        load = f".reg .b{bits} one; ld.const.b{bits} one, [$one_{literal[1]}];"
+        load = f".reg .b{bits} one; ld.const.b{bits} one, [$bits_{literal[1]}];"
         return f"{{ {load}\t{instruction[0].replace(literal[0], 'one')} }}"
 
     kernel = re.sub(r"(?<=\t)mov\.b(16|32|64)\s+(%\w+), (?:0[xfd](\w+)|(\d+));", loaded, kernel)
