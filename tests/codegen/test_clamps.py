@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -11,8 +12,9 @@ from support.gpu import needs_gpu
 DIRECTIONS = ("LT", "LE", "GT", "GE")
 
 
-def clamps_of_clamps(shape):
-    lines = [f"x = {shape} parameter(0)", f"c = {shape[:3]}[] constant(0.5)"]
+def clamps_of_clamps(kind, bound):
+    shape = f"{kind}[35]"
+    lines = [f"x = {shape} parameter(0)", f"c = {kind}[] constant({bound})"]
     lines += [f"h = {shape} broadcast(c), dimensions={{}}"]
 
     def add(op):
@@ -21,7 +23,7 @@ def clamps_of_clamps(shape):
 
     def choices(x):
         for direction, arms in itertools.product(DIRECTIONS, (f"{x}, h", f"h, {x}")):
-            test = add(f"pred{shape[3:]} compare({x}, h), direction={direction}")
+            test = add(f"pred[35] compare({x}, h), direction={direction}")
             yield add(f"{shape} select({test}, {arms})")
 
     for inner in [add(f"{shape} minimum(x, h)"), add(f"{shape} maximum(x, h)"), *choices("x")]:
@@ -30,13 +32,22 @@ def clamps_of_clamps(shape):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize(("name", "dtype"), [("f32", np.float32), ("f64", np.float64)])
-def test_the_outer_clamp_decides_what_a_nan_becomes(device, name, dtype):
+@pytest.mark.parametrize("bound", [0.5, 0])
+@pytest.mark.parametrize(
+    ("name", "dtype", "strict"),
+    [
+        ("f32", np.float32, False),
+        ("f64", np.float64, False),
+        *[("f16", np.float16, strict) for strict in (False, True)],
+        *[("bf16", ml_dtypes.bfloat16, strict) for strict in (False, True)],
+    ],
+)
+def test_the_outer_clamp_decides_what_a_nan_becomes(device, name, dtype, strict, bound):
     x = np.resize(np.array([np.nan, 0, 0.5, 1, -np.inf], dtype), 35)
-    for text in clamps_of_clamps(f"{name}[35]"):
+    for text in clamps_of_clamps(name, bound):
         module = hlox.parse(text)
-        got = [np.asarray(result) for result in hlox.compile(module, device)(x)]
-        np.testing.assert_array_equal(got, hlox.compile(module, "interpreter")(x))
+        got = [np.asarray(result) for result in hlox.compile(module, device, strict=strict)(x)]
+        np.testing.assert_array_equal(np.float64(got), np.float64(hlox.compile(module, "interpreter")(x)))
 
 
 def reducer(name, body):
@@ -61,6 +72,10 @@ INDIRECT = {
         m = f32[96] maximum(x, h)  i = s32[96] bitcast-convert(m)  n = s32[96] not(i)  u = u32[96] convert(n)
         v = u32[96] not(u)  w = f32[96] bitcast-convert(v)  g = pred[96] compare(w, h), direction=GT
         ROOT s = f32[96] select(g, w, h)""",
+    "a choice of bits": """
+        m = f32[96] maximum(x, h)  g = pred[96] compare(m, h), direction=GT  i = s32[96] bitcast-convert(m)
+        k = s32[96] bitcast-convert(h)  s = s32[96] select(g, i, k)  w = f32[96] bitcast-convert(s)
+        ROOT y = f32[96] add(w, w)""",
     "a constant in disguise": """
         m = f32[96] maximum(x, h)  v = f32[96] negate(x)  n = pred[96] compare(v, h), direction=NE
         d = f32[96] select(n, h, v)  g = pred[96] compare(m, d), direction=GT  ROOT s = f32[96] select(g, m, d)""",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from hlox.hlo.dtypes import BF16, PRED, DType
 from hlox.kernel.ir import Expr
+from hlox.kernel.llvm.clamps import hidden_bound, may_compare
 from hlox.kernel.llvm.code import SCALARS, Code, Value, constant, integer, integers
 
 Rule = Callable[..., Value]
@@ -83,7 +84,7 @@ def _pick(code: Code, comparison: str, a: Value, b: Value) -> Value:
 @_rule("min", "max")
 def _min_max(code: Code, expr: Expr, a: Value, b: Value) -> Value:
     if expr.dtype.is_float:
-        return _pick(code, "olt" if expr.op == "min" else "ogt", a, _hidden_bound(code, b))
+        return _pick(code, "olt" if expr.op == "min" else "ogt", a, hidden_bound(code, b))
     return code.intrinsic(("s" if expr.dtype.is_signed else "u") + expr.op, a, b)
 
 
@@ -201,43 +202,11 @@ def _compare(code: Code, expr: Expr, a: Value, b: Value) -> Value:
 @_rule("select")
 def _select(code: Code, expr: Expr, condition: Value, a: Value, b: Value) -> Value:
     test, first, second = expr.args
-    if expr.dtype.is_float:
-        if _may_compare(test, second):
-            b = _hidden_bound(code, b)
-        elif _may_compare(test, first):
-            a = _hidden_bound(code, a)
+    if may_compare(test, second):
+        b = hidden_bound(code, b)
+    elif may_compare(test, first):
+        a = hidden_bound(code, a)
     return code.select(condition, a, b)
-
-
-def _hidden_bound(code: Code, bound: Value) -> Value:
-    """LLVM takes a second clamp to the same constant for a repeat, though only that one may replace a NaN.
-
-    It can find the first through variables and casts, and a constant in disguise, so every clamp hides its bound.
-    """
-    return code.fence(bound)
-
-
-def _may_compare(test: Expr, bound: Expr) -> bool:
-    """Whether `test` may rest on the order of some float and `bound`, or its negative."""
-    pending, seen = [test], {test}
-    while pending:
-        expr = pending.pop()
-        if expr.op in ("lt", "le") and expr.args[0].dtype.is_float:
-            if any(_may_be_alike(argument, bound) for argument in expr.args):
-                return True
-        elif expr.op == "read" and expr.dtype is PRED and bound.op in ("const", "read"):
-            return True
-        else:
-            fresh = {argument for argument in expr.args if not argument.dtype.is_float} - seen
-            pending += fresh
-            seen |= fresh
-    return False
-
-
-def _may_be_alike(expr: Expr, bound: Expr) -> bool:
-    if expr.op == bound.op == "const":
-        return bool(abs(expr.data) == abs(bound.data))
-    return expr is bound or {expr.op, bound.op} <= {"const", "read"}
 
 
 @_rule("cast")
