@@ -82,6 +82,36 @@ def narrow_choice_of_zero(kind):
     return case(kind, steps, [-0.0, -2, 5], [0, -2, 0])
 
 
+def chosen_nan(direction, bound, wanted):
+    """The argument has the bits of a NaN, of 8.0 and of -8.0."""
+    steps = f"""a = f32[3] bitcast-convert(x); k = f32[] constant({bound}); b = f32[3] broadcast(k), dimensions={{}}
+      p = pred[3] compare(a, b), direction={direction}; c = f32[3] select(p, b, a); ROOT y = T bitcast-convert(c)"""
+    return case("s32", steps, [-7, *bits_of(8, -8)], [-7, *bits_of(*wanted)])
+
+
+def bits_of(*floats):
+    return np.float32(floats).view(np.int32).tolist()
+
+
+def low_bits_of_extremum(opcode, wanted):
+    """The fault shows only beside a division like this one, which gives -1."""
+    steps = f"""a = f64[3] bitcast-convert(x); k = f64[] constant(2); b = f64[3] broadcast(k), dimensions={{}}
+      c = f64[3] {opcode}(a, b); d = T bitcast-convert(c); e = s16[3] convert(d); f = s16[3] multiply(e, e)
+      z = f64[] constant(-0); zero = f64[3] broadcast(z), dimensions={{}}; g = f64[3] convert(r)
+      p = pred[3] compare(x, one), direction=GT; h = f64[3] select(p, g, zero); i = f64[3] negate(g)
+      j = f64[3] divide(h, i); l = s16[3] convert(j); ROOT y = s16[3] add(f, l)"""
+    return case("s64", steps, [3, 2**62 + 5, 7], wanted)
+
+
+CHOSEN_NANS = {
+    "NaN beside a cap of 0": chosen_nan("GT", 0, [0, -8]),
+    "NaN beside a cap of 6": chosen_nan("GT", 6, [6, -8]),
+    "NaN beside a floor of -2": chosen_nan("LE", -2, [8, -2]),
+}
+EXTREMA = {
+    "low bits of a minimum": low_bits_of_extremum("minimum", [8, -1, 48]),
+    "low bits of a maximum": low_bits_of_extremum("maximum", [-1, 24, -1]),
+}
 LOW_BITS = {
     f"low {kept} bits of f{bits}": low_bits_of_float(bits, kept)
     for bits, kept in [(16, 8), (32, 8), (32, 16), (64, 8), (64, 32)]
@@ -99,12 +129,21 @@ TRUTHS = {
     "bits of a true float": bits_of_truth(),
 }
 CASES = {
+    **CHOSEN_NANS,
+    **EXTREMA,
     **TRUTHS,
     **NARROW_ZEROS,
     **LOW_BITS,
     **ORDERINGS,
     **SATURATIONS,
     **{f"{sign}1 or -0": one_or_negative_zero(sign) for sign in "+-"},
+    "bf16 read as f16": case(
+        "bf16",
+        """a = T multiply(x, r); b = f16[3] bitcast-convert(a); k = f16[] constant(0)
+          c = f16[3] broadcast(k), dimensions={}; ROOT y = pred[3] compare(b, c), direction=EQ""",
+        [0, 2, 3],
+        [True, False, True],
+    ),
     "shift by a float's bits": shift_by_float(),
     "widened quotient": case(
         "s64",
@@ -197,6 +236,22 @@ def test_a_float_is_copied_before_its_bits_are_resized(name):
 def test_the_upper_bound_of_a_saturation_comes_from_memory(name):
     ptx = describe(parse(CASES[name][0]), "cuda", "ptx")
     assert re.search(r"ld\.const\.b\d+ (%?\w+), .*(min|setp)\.[^;]+, \1;", ptx, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", CHOSEN_NANS)
+def test_the_constant_that_a_nan_is_chosen_over_is_hidden(name):
+    assert re.search(r"selp\.[bf]32[^;]+, bound,", describe(parse(CASES[name][0]), "cuda", "ptx"))
+
+
+def test_a_choice_that_drops_a_nan_is_left_alone():
+    ptx = "\tsetp.gtu.f32 %p1, %r1, 0f40000000;\n\tselp.f32 %r2, 0f40000000, %r1, %p1;\n"
+    assert repaired(ptx) == ptx
+
+
+@pytest.mark.parametrize("name", EXTREMA)
+def test_a_float_op_reads_all_of_an_f64_extremum(name):
+    ptx = describe(parse(CASES[name][0]), "cuda", "ptx")
+    assert re.search(r"(?:min|max)\.f64\s+(%\w+),.*mul\.rn\.f64 \1, \1, one;", ptx)
 
 
 def test_the_high_half_of_a_product_is_not_widened_in_place():

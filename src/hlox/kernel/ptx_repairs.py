@@ -139,6 +139,35 @@ def _hide_ones(kernel: str) -> str:
     return re.sub(bounding, after_a_load, kernel)
 
 
+def _keep_chosen_nans(kernel: str) -> str:
+    """It turns `x > 2 ? 2 : x` into a minimum, which gives another NaN than x. So a zero from memory hides that 2."""
+    constants = set(re.findall(r"\tmov\.b32\s+(%\w+), [-\d]", kernel))
+    orderings = {
+        result: (bool(holds_for_nan), operands.split(", "))
+        for holds_for_nan, result, operands in re.findall(
+            r"\tsetp\.[lg][te](u?)\.f32\s+(%\w+), ([^;]+);", kernel
+        )
+    }
+
+    def hidden(choice: re.Match[str]) -> str:
+        start, first, second, test = choice.groups()
+        holds_for_nan, compared = orderings.get(test, (False, []))
+        x, bound = (first, second) if holds_for_nan else (second, first)
+        if x not in compared or not x.startswith("%") or (bound.startswith("%") and bound not in constants):
+            return choice[0]
+        load = f".reg .b32 bound; ld.const.b32 bound, [$bits_0]; or.b32 bound, bound, {bound};"
+        return f"{{ {load}\t{start}{f'{x}, bound' if holds_for_nan else f'bound, {x}'}, {test}; }}"
+
+    return re.sub(r"(?<=\t)(selp\.[bf]32\s+%\w+, )([^,]+), ([^,]+), (%\w+);", hidden, kernel)
+
+
+def _use_whole_extrema(kernel: str) -> str:
+    """It garbles an f64 minimum or maximum of which only the low bits are used. A product with 1 uses them all."""
+    load = ".reg .b64 one; ld.const.b64 one, [$bits_3FF0000000000000];"
+    extremum = r"(?<=\t)(?:min|max)\.f64\s+(%\w+), [^;]+;"
+    return re.sub(extremum, rf"\g<0> {{ {load} mul.rn.f64 \1, \1, one; }}", kernel)
+
+
 def _negate_orderings(kernel: str) -> str:
     """It decides abs(x) >= 0 and the like from the operand's range, as if no NaN could be there.
 
@@ -179,6 +208,8 @@ _REPAIRS = (
     _respell_integer_ops,
     _hide_truths,
     _copy_resized_operands,
+    _keep_chosen_nans,
+    _use_whole_extrema,
     _hide_ones,
     _negate_orderings,
     _choose_negative_zeros_as_bits,

@@ -62,7 +62,7 @@ def _integer(p, leaves, dtype, depth):
 
     if depth <= 0:
         return b.convert(p.choose(leaves), dtype)
-    match p.integer(0, 13):
+    match p.integer(0, 14):
         case 0 | 1:
             return b.op(p.choose(("negate", "negate", "abs") if dtype.is_signed else ("negate",)), operand())
         case 2:
@@ -86,6 +86,10 @@ def _integer(p, leaves, dtype, depth):
             return (
                 b.convert(test, dtype) if p.chance(0.4) else b.select(test, operand(), operand_or_constant())
             )
+        case 10:
+            real = p.choose(FLOATS)
+            x = _chosen(p, leaves, real, depth, p.choose(BOUNDS))
+            return b.convert(_bitcast(b, x, dtypes.signed(real.bits)), dtype)
     opcode = p.choose(COMMON_OPS if p.chance(0.4) else INTEGER_OPS)
     return b.op(opcode, *p.shuffled([operand(), operand_or_constant()]))
 
@@ -100,14 +104,12 @@ def _float(p, leaves, dtype, depth, bound):
     def operand_or_constant():
         if p.chance(0.4):
             return operand()
-        value = np.asarray(bound if p.chance(0.8) else -bound, dtype.numpy)
-        return b.broadcast(b.constant(value), leaves[0].shape.dims)
+        return _bound(p, leaves, dtype, bound)
 
     if depth <= 0 or p.chance(0.15):
         if p.chance(0.3):
             return b.convert(_integer(p, leaves, p.choose(TYPES), depth - 1), dtype)
-        bits = _integer(p, leaves, dtypes.signed(dtype.bits), depth - 1)
-        return b.op("bitcast-convert", bits, shape=bits.shape.with_dtype(dtype))
+        return _bitcast(b, _integer(p, leaves, dtypes.signed(dtype.bits), depth - 1), dtype)
     if p.strict and p.chance(0.4):
         opcode, x = p.choose(ROUNDED_OPS), operand()
         if opcode == "sqrt":
@@ -135,6 +137,34 @@ def _float(p, leaves, dtype, depth, bound):
     return b.op(p.choose(("maximum", "minimum")), *p.shuffled([operand(), operand_or_constant()]))
 
 
+def _chosen(p, leaves, dtype, depth, bound):
+    """A float that has only been selected, and so has kept every bit, even of a NaN."""
+    b = p.b
+    if depth <= 1 or p.chance(0.2):
+        return _bitcast(b, _integer(p, leaves, dtypes.signed(dtype.bits), depth - 1), dtype)
+
+    def operand_or_constant():
+        return (
+            _chosen(p, leaves, dtype, depth - 2, bound) if p.chance(0.3) else _bound(p, leaves, dtype, bound)
+        )
+
+    x, y = _chosen(p, leaves, dtype, depth - 1, bound), operand_or_constant()
+    test = b.compare(p.choose(DIRECTIONS), *p.shuffled([x, y]))
+    if p.chance(0.2):
+        other = b.compare(p.choose(DIRECTIONS), x, p.choose((x, operand_or_constant())))
+        test = b.op(p.choose(("and", "or", "xor")), test, other)
+    return b.select(test, *p.shuffled([x, y if p.chance(0.7) else operand_or_constant()]))
+
+
+def _bound(p, leaves, dtype, bound):
+    value = np.asarray(bound if p.chance(0.8) else -bound, dtype.numpy)
+    return p.b.broadcast(p.b.constant(value), leaves[0].shape.dims)
+
+
+def _bitcast(b, x, dtype):
+    return b.op("bitcast-convert", x, shape=x.shape.with_dtype(dtype))
+
+
 def _test(p, leaves, depth):
     """A condition on values of any type, which have nothing to do with those that it chooses between."""
     b = p.b
@@ -154,6 +184,6 @@ def _test(p, leaves, depth):
 
 def _bits_unless_nan(b, x):
     """Tells apart the two zeros, and a NaN from either, as a conversion does not."""
-    bits = b.op("bitcast-convert", x, shape=x.shape.with_dtype(dtypes.signed(x.shape.dtype.bits)))
+    bits = _bitcast(b, x, dtypes.signed(x.shape.dtype.bits))
     one = b.broadcast(b.constant(np.ones((), bits.shape.dtype.numpy)), x.shape.dims)
     return b.select(b.compare("EQ", x, x), bits, one)

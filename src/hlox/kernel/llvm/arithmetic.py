@@ -244,7 +244,22 @@ def _widen(code: Code, expr: Expr, a: Value) -> Value:
     if expr.data is BF16:
         wide = code.binary("shl", code.resize(a, "i32", signed=False), integer("i32", 16))
         return code.convert("bitcast", wide, "float")
-    return code.convert("fpext", code.convert("bitcast", a, "half"), "float")
+    half = code.convert("bitcast", a, "half")
+    if BF16 in code.target.conversions and _may_hold_a_bfloat(expr.args[0]):
+        half = code.fence(half)  # LLVM aborts on comparing 0 with a half that it has traced back to a bfloat.
+    return code.convert("fpext", half, "float")
+
+
+def _may_hold_a_bfloat(bits: Expr) -> bool:
+    pending, seen = [bits], {bits}
+    while pending:
+        expr = pending.pop()
+        if expr.op == "read" or (expr.op == "narrow" and expr.data is BF16):
+            return True
+        fresh = {argument for argument in expr.args if argument.dtype.is_integer} - seen
+        pending += fresh
+        seen |= fresh
+    return False
 
 
 @_rule("narrow")
