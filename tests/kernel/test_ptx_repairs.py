@@ -144,6 +144,13 @@ CASES = {
         [0, 2, 3],
         [True, False, True],
     ),
+    "choice by a magnitude": case(
+        "f32",
+        """a = T abs(x); b = T negate(one); p = pred[3] compare(a, b), direction=GT
+          ROOT y = T select(p, one, r)""",
+        [np.nan, -3, 5],
+        [5, 1, 1],
+    ),
     "shift by a float's bits": shift_by_float(),
     "widened quotient": case(
         "s64",
@@ -239,13 +246,23 @@ def test_the_upper_bound_of_a_saturation_comes_from_memory(name):
 
 
 @pytest.mark.parametrize("name", CHOSEN_NANS)
-def test_the_constant_that_a_nan_is_chosen_over_is_hidden(name):
-    assert re.search(r"selp\.[bf]32[^;]+, bound,", describe(parse(CASES[name][0]), "cuda", "ptx"))
+def test_the_ordering_that_lets_a_nan_through_is_hidden(name):
+    assert ", never;" in describe(parse(CASES[name][0]), "cuda", "ptx")
 
 
-def test_a_choice_that_drops_a_nan_is_left_alone():
-    ptx = "\tsetp.gtu.f32 %p1, %r1, 0f40000000;\n\tselp.f32 %r2, 0f40000000, %r1, %p1;\n"
-    assert repaired(ptx) == ptx
+@pytest.mark.parametrize(
+    ("steps", "is_hidden"),
+    [
+        (["selp.f32 %r2, 0f40000000, %r1, %p1"], False),
+        (["mov.b32 %r3, 0f40000000", "selp.f32 %r2, %r3, %r1, %p1"], False),
+        (["selp.f32 %r2, %r1, 0f40000000, %p1"], True),
+        (["cvt.u16.u32 %rs1, %r1", "selp.b16 %rs2, %rs1, 0, %p1"], True),
+        (["mov.b32 %r1, 0", "selp.f32 %r2, %r1, 0f40000000, %p1", "add.rn.f32 %r1, %r2, %r3"], True),
+    ],
+)
+def test_an_ordering_is_left_alone_only_if_a_nan_picks_a_constant(steps, is_hidden):
+    ptx = "".join(f"\t{step};\n" for step in ["setp.gtu.f32 %p1, %r1, 0f40000000", *steps])
+    assert (repaired(ptx) != ptx) == is_hidden
 
 
 @pytest.mark.parametrize("name", EXTREMA)

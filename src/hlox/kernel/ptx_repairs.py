@@ -7,6 +7,7 @@ Each fault was seen in driver 580, on Hopper. "It" below is the assembler.
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 _REGISTER_BITS = {"rs": 16, "r": 32, "rd": 64}
 _OPPOSITE = {"lt": "geu", "le": "gtu", "gt": "leu", "ge": "ltu"}
@@ -140,25 +141,28 @@ def _hide_ones(kernel: str) -> str:
 
 
 def _keep_chosen_nans(kernel: str) -> str:
-    """It turns `x > 2 ? 2 : x` into a minimum, which gives another NaN than x. So a zero from memory hides that 2."""
-    constants = set(re.findall(r"\tmov\.b32\s+(%\w+), [-\d]", kernel))
-    orderings = {
-        result: (bool(holds_for_nan), operands.split(", "))
-        for holds_for_nan, result, operands in re.findall(
-            r"\tsetp\.[lg][te](u?)\.f32\s+(%\w+), ([^;]+);", kernel
-        )
+    """It turns `x > 2 ? 2 : x` into a minimum, which gives another NaN than x. It sees through copies and casts.
+
+    So an ordering for which a NaN picks any variable is or-ed with a falsehood from memory, which the
+    comparison's own instruction takes in.
+    """
+    writes = Counter(re.findall(r"\t[\w.]+\s+(%\w+),", kernel))
+    constants = {name for name in re.findall(r"\tmov\.b\d+\s+(%\w+), [-\d]", kernel) if writes[name] == 1}
+    picks_a_variable = {
+        (test, outcome)
+        for *choices, test in re.findall(r"\tselp\.\w+\s+%\w+, ([^,]+), ([^,]+), (%\w+);", kernel)
+        for outcome, choice in zip((True, False), choices)
+        if choice.startswith("%") and choice not in constants
     }
 
-    def hidden(choice: re.Match[str]) -> str:
-        start, first, second, test = choice.groups()
-        holds_for_nan, compared = orderings.get(test, (False, []))
-        x, bound = (first, second) if holds_for_nan else (second, first)
-        if x not in compared or not x.startswith("%") or (bound.startswith("%") and bound not in constants):
-            return choice[0]
-        load = f".reg .b32 bound; ld.const.b32 bound, [$bits_0]; or.b32 bound, bound, {bound};"
-        return f"{{ {load}\t{start}{f'{x}, bound' if holds_for_nan else f'bound, {x}'}, {test}; }}"
+    def hidden(ordering: re.Match[str]) -> str:
+        holds_for_nan, test = ordering.groups()
+        if (test, bool(holds_for_nan)) not in picks_a_variable:
+            return ordering[0]
+        never = ".reg .b32 zero; .reg .pred never; ld.const.b32 zero, [$bits_0]; setp.ne.b32 never, zero, 0;"
+        return f"{ordering[0]} {{ {never} or.pred {test}, {test}, never; }}"
 
-    return re.sub(r"(?<=\t)(selp\.[bf]32\s+%\w+, )([^,]+), ([^,]+), (%\w+);", hidden, kernel)
+    return re.sub(r"(?<=\t)setp\.[lg][te](u?)\.f32\s+(%\w+), [^;]+;", hidden, kernel)
 
 
 def _use_whole_extrema(kernel: str) -> str:
