@@ -3,6 +3,7 @@
 import _thread
 import gc
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +61,18 @@ def test_a_loop_of_calls_settles_on_two_graphs(monkeypatch):
         x = executable(x, eye)[0]
     assert_close(x, EYE * -50)
     assert len(made) == 2
+
+
+def test_a_program_is_dropped_quietly_after_python_has_cleared_the_modules_at_exit(monkeypatch):
+    executable, eye, complaints = step(), put(EYE), []
+    for _ in range(5):
+        executable(eye, eye)
+    monkeypatch.setattr(sys, "unraisablehook", complaints.append)
+    monkeypatch.setattr(Gpu, "_is_finalizing", lambda _: True)
+    monkeypatch.setattr(graphs, "cu", None)
+    del executable
+    gc.collect()
+    assert complaints == []
 
 
 def test_collecting_a_small_result_does_not_stop_the_replays(monkeypatch):

@@ -75,7 +75,7 @@ class _Graph:
 
     def __del__(self) -> None:
         if self._executable is not None:
-            self._gpu.dispose(partial(cu.cuGraphExecDestroy, self._executable))
+            self._gpu.dispose(lambda: cu.cuGraphExecDestroy(self._executable))
 
 
 class _Stretch:
