@@ -6,6 +6,7 @@ and a complex number is a pair. In memory every element looks as it does in NumP
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,10 +60,13 @@ def map_parts(function: Callable[..., Any], *elements: Element) -> Element:
 
 
 def constant(k: Builder, dtype: DType, value: Any) -> Element:
-    """An element from a Python or NumPy scalar that `dtype` can hold."""
+    """An element from a Python or NumPy scalar that `dtype` can hold. A NaN keeps its payload."""
     if dtype.is_complex:
-        value = complex(value)
-        return Complex(k.const(dtype.real, value.real), k.const(dtype.real, value.imag))
+        return Complex(constant(k, dtype.real, value.real), constant(k, dtype.real, value.imag))
+    if dtype.is_float and math.isnan(value):
+        bits = dtypes.unsigned(8 * dtype.itemsize)
+        raw = k.const(bits, np.asarray(value, dtype.numpy).view(bits.numpy))
+        return k.bitcast(raw, dtype) if dtype in REGISTER_TYPES else narrow.decode(k, raw, dtype)
     return k.const(register_type(dtype), float(value) if dtype.is_float else int(value))
 
 

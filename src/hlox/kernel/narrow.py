@@ -112,7 +112,9 @@ def decode(k: Builder, raw: Expr, dtype: DType) -> Expr:
     if dtype.is_integer:
         return wrap(k, k.bitcast(raw, S8) if dtype.is_signed else raw, dtype)
     if raw.op == "const":
-        return k.const(F32, np.array(raw.data, raw.dtype.numpy).view(dtype.numpy).astype(np.float32))
+        number = float(np.array(raw.data, raw.dtype.numpy).view(dtype.numpy))
+        if not math.isnan(number):  # A constant would lose a NaN's payload.
+            return k.const(F32, number)
     if dtype is BF16:
         value = k.bitcast(k.cast(raw, U32) << 16, F32)
     elif dtype in k.target.conversions:
