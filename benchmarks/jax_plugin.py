@@ -2,17 +2,21 @@
 
     python benchmarks/jax_plugin.py [op-by-op] [call] [compile] [gpt2]
 
-Both run in one process, turn about. `HLOX_DEVICE=cuda` compares on a GPU. The disk cache is off.
+Both run in one process, turn about. `HLOX_DEVICE=cuda` compares on a GPU. The disk cache is off,
+and the one that NVIDIA's driver keeps starts empty.
 """
 
 import os
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 PEER = "cuda" if os.environ.get("HLOX_DEVICE") == "cuda" else "cpu"
 os.environ.update(JAX_PLATFORMS=",".join(dict.fromkeys(["hlox", "cpu", PEER])), HLOX_CACHE="off")
+DRIVER_CACHE = tempfile.TemporaryDirectory()
+os.environ.update(CUDA_CACHE_PATH=DRIVER_CACHE.name)
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import flax.linen as nn  # noqa: E402
@@ -93,6 +97,20 @@ def compile_one_op():
             return time.perf_counter() - began
 
         compare(f"compile {name}", "ms", 15, measure)
+    if PEER == "cuda":
+        seconds = statistics.median(map(assemble_nothing, range(15)))
+        print(f"of which, at the least: {seconds * 1e3:.2f} ms for the driver to assemble an empty kernel")
+
+
+def assemble_nothing(number):
+    from hlox.backends.cuda.device.gpu import Gpu
+    from hlox.backends.cuda.device.kernels import LoadedModule
+
+    began = time.perf_counter()
+    LoadedModule(
+        Gpu.get(), f".version 8.1\n.target sm_80\n.address_size 64\n.entry empty{number}() {{ ret; }}"
+    )
+    return time.perf_counter() - began
 
 
 def train_without_jit():
