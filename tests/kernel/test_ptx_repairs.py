@@ -89,6 +89,14 @@ def chosen_nan(direction, bound, wanted):
     return case("s32", steps, [-7, *bits_of(8, -8)], [-7, *bits_of(*wanted)])
 
 
+def sign_bit_of_nan(bits, opcode, mask, wanted):
+    """-3 and -7 are NaNs, so the second is always chosen."""
+    steps = f"""a = f{bits}[3] bitcast-convert(x); b = f{bits}[3] bitcast-convert(r)
+      p = pred[3] compare(a, b), direction=LT; c = f{bits}[3] select(p, a, b); d = T bitcast-convert(c)
+      k = s{bits}[] constant({mask}); m = T broadcast(k), dimensions={{}}; ROOT y = T {opcode}(d, m)"""
+    return case(f"s{bits}", steps, [-3, 5, -7], wanted)
+
+
 def bits_of(*floats):
     return np.float32(floats).view(np.int32).tolist()
 
@@ -107,6 +115,15 @@ CHOSEN_NANS = {
     "NaN beside a cap of 0": chosen_nan("GT", 0, [0, -8]),
     "NaN beside a cap of 6": chosen_nan("GT", 6, [6, -8]),
     "NaN beside a floor of -2": chosen_nan("LE", -2, [8, -2]),
+}
+SIGN_BITS = {
+    f"{opcode} of an f{bits} NaN's sign": sign_bit_of_nan(bits, opcode, mask, wanted)
+    for bits, top in [(32, 2**31), (64, 2**63)]
+    for opcode, mask, wanted in [
+        ("xor", -top, [top - 7, 5 - top, top - 3]),
+        ("and", top - 1, [top - 7, 5, top - 3]),
+        ("or", -top, [-7, 5 - top, -3]),
+    ]
 }
 EXTREMA = {
     "low bits of a minimum": low_bits_of_extremum("minimum", [8, -1, 48]),
@@ -130,6 +147,7 @@ TRUTHS = {
 }
 CASES = {
     **CHOSEN_NANS,
+    **SIGN_BITS,
     **EXTREMA,
     **TRUTHS,
     **NARROW_ZEROS,
@@ -263,6 +281,16 @@ def test_the_ordering_that_lets_a_nan_through_is_hidden(name):
 def test_an_ordering_is_left_alone_only_if_a_nan_picks_a_constant(steps, is_hidden):
     ptx = "".join(f"\t{step};\n" for step in ["setp.gtu.f32 %p1, %r1, 0f40000000", *steps])
     assert (repaired(ptx) != ptx) == is_hidden
+
+
+@pytest.mark.parametrize("name", SIGN_BITS)
+def test_an_integer_op_on_a_sign_bit_stays_one(name):
+    assert not re.search(r"(neg|abs)\.f", describe(parse(CASES[name][0]), "cuda", "ptx"))
+
+
+def test_a_sign_that_only_arithmetic_reads_is_left_alone():
+    ptx = "\tabs.f32 %r2, %r1;\n\tneg.f32 %r3, %r2;\n\tmul.rn.f32 %r4, %r3, %r1;\n\tst.b32 [%rd1], %r4;\n"
+    assert repaired(ptx) == ptx
 
 
 @pytest.mark.parametrize("name", EXTREMA)

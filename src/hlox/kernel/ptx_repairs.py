@@ -165,6 +165,30 @@ def _keep_chosen_nans(kernel: str) -> str:
     return re.sub(r"(?<=\t)setp\.[lg][te](u?)\.f32\s+(%\w+), [^;]+;", hidden, kernel)
 
 
+def _set_signs_as_bits(kernel: str) -> str:
+    """Its neg and abs replace a NaN, as PTX allows, yet LLVM makes them out of integer ops on a float's sign bit.
+
+    Those that only arithmetic reads stay, since they cost no instruction.
+    """
+    arithmetic = r"(?:add|sub|mul|fma|div|rcp|r?sqrt|ex2|lg2|tanh|min|max|setp|cvt)\.\S*f(?:16|16x2|32|64)"
+    sign_op = r"(?<=\t)(neg|abs)\.b?f(16|32|64)(x2)?\s+(%\w+), ([^;]+);"
+    others = re.sub(rf"\t{arithmetic}\s[^;]+;|\t{sign_op}", "", kernel)
+    read_as_bits = set(re.findall(r"%\w+", others))
+    for *_, result, x in reversed(re.findall(sign_op, kernel)):
+        if result in read_as_bits:
+            read_as_bits.add(x)
+
+    def respelt(instruction: re.Match[str]) -> str:
+        op, width, is_pair, result, x = instruction.groups()
+        if result not in read_as_bits:
+            return instruction[0]
+        bits, signs = (32, 0x80008000) if is_pair else (int(width), 1 << int(width) - 1)
+        name, mask = ("xor", signs) if op == "neg" else ("and", (1 << bits) - 1 - signs)
+        return f"{name}.b{bits} {result}, {x}, {mask:#x};"
+
+    return re.sub(sign_op, respelt, kernel)
+
+
 def _use_whole_extrema(kernel: str) -> str:
     """It garbles an f64 minimum or maximum of which only the low bits are used. A product with 1 uses them all."""
     load = ".reg .b64 one; ld.const.b64 one, [$bits_3FF0000000000000];"
@@ -210,6 +234,7 @@ def _widen_high_products(kernel: str) -> str:
 
 _REPAIRS = (
     _respell_integer_ops,
+    _set_signs_as_bits,
     _hide_truths,
     _copy_resized_operands,
     _keep_chosen_nans,
