@@ -72,7 +72,7 @@ def one_or_negative_zero(sign):
     steps = f"""k = f32[] constant({sign}1); a = T broadcast(k), dimensions={{}}
       z = f32[] constant(-0); b = T broadcast(z), dimensions={{}}; p = pred[3] compare(x, r), direction=GT
       c = T select(p, a, b); d = T maximum(c, x); ROOT y = s32[3] bitcast-convert(d)"""
-    return case("f32", steps, [-2, -3, -4], np.float32([f"{sign}1", -0.0, -0.0]).view(np.int32).tolist())
+    return case("f32", steps, [-2, -3, -4], bits_of(f"{sign}1", -0.0, -0.0))
 
 
 def narrow_choice_of_zero(kind):

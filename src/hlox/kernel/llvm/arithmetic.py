@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 
 from hlox.hlo.dtypes import BF16, PRED, DType
+from hlox.hlo.ir import post_order
 from hlox.kernel.ir import Expr
 from hlox.kernel.llvm.clamps import hidden_bound, may_compare
 from hlox.kernel.llvm.code import SCALARS, Code, Value, constant, integer, integers
@@ -251,15 +252,8 @@ def _widen(code: Code, expr: Expr, a: Value) -> Value:
 
 
 def _may_hold_a_bfloat(bits: Expr) -> bool:
-    pending, seen = [bits], {bits}
-    while pending:
-        expr = pending.pop()
-        if expr.op == "read" or (expr.op == "narrow" and expr.data is BF16):
-            return True
-        fresh = {argument for argument in expr.args if argument.dtype.is_integer} - seen
-        pending += fresh
-        seen |= fresh
-    return False
+    sources = post_order([bits], lambda expr: [x for x in expr.args if x.dtype.is_integer])
+    return any(expr.op == "read" or (expr.op == "narrow" and expr.data is BF16) for expr in sources)
 
 
 @_rule("narrow")

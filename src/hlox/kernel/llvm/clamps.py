@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlox.hlo.dtypes import BF16, F16, F32, F64, PRED
+from hlox.hlo.ir import post_order
 from hlox.kernel.ir import Expr
 from hlox.kernel.llvm.code import Code, Value
 
@@ -31,18 +32,12 @@ def may_compare(test: Expr, bound: Expr) -> bool:
     """
     if not bound.dtype.is_float and (bound.op != "const" or bound.dtype.bits not in _FLOATS_OF_WIDTH):
         return False
-    pending, seen = [test], {test}
-    while pending:
-        expr = pending.pop()
+    for expr in post_order([test], lambda expr: [x for x in expr.args if not x.dtype.is_float]):
         if expr.op in ("lt", "le") and expr.args[0].dtype.is_float:
             if any(_may_be_alike(argument, bound) for argument in expr.args):
                 return True
         elif expr.op == "read" and expr.dtype is PRED and _may_be_constant_float(bound):
             return True
-        else:
-            fresh = {argument for argument in expr.args if not argument.dtype.is_float} - seen
-            pending += fresh
-            seen |= fresh
     return False
 
 
